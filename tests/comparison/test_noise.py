@@ -1,0 +1,79 @@
+"""The noise model: what rounding can explain, and what it cannot. No worker is started."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from bringup import graph
+from bringup.diagnosis.noisy import noisy_variants
+from bringup.values.compare import Tolerance
+from bringup.values.noise import explains
+
+
+def shaken(rng, array, size):
+    return (array * rng.uniform(1 - size, 1 + size, array.shape)).astype(np.float32)
+
+
+def draw(seed):
+    """Return expected values, a size of noise above the tolerance, and six runs with that noise."""
+    rng = np.random.default_rng(seed)
+    expected = (rng.uniform(1, 2, rng.integers(8, 200)) * 10.0 ** rng.integers(-3, 4)).astype(np.float32)
+    size = 10 ** rng.uniform(-3.3, -2.3)
+    return rng, expected, size, [shaken(rng, expected, size) for _ in range(6)]
+
+
+def test_noise_explains_another_run_with_as_much_noise():
+    for seed in range(1000):
+        rng, expected, size, runs = draw(seed)
+        assert explains(runs, shaken(rng, expected, size), expected, Tolerance()), seed
+
+
+def test_noise_does_not_explain_one_element_that_is_far_off():
+    for seed in range(1000):
+        rng, expected, size, runs = draw(seed)
+        actual = shaken(rng, expected, size)
+        actual[rng.integers(actual.size)] *= rng.choice([1 + 20 * size, -1, 0, np.nan, np.inf])
+        assert not explains(runs, actual, expected, Tolerance()), seed
+
+
+def test_noise_explains_no_other_type_or_shape():
+    for seed in range(100):
+        _, expected, _, runs = draw(seed)
+        for actual in (expected.astype(np.float64), expected[1:], expected[None]):
+            assert not explains(runs, actual, expected, Tolerance()), seed
+
+
+def run(model, feeds):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(graph.to_bytes(model), options)
+    return [session.run(None, one)[0] for one in feeds]
+
+
+def unary(op, opset):
+    header = f'<ir_version: 10, opset_import: ["" : {opset}]>'
+    return graph.from_text(f"{header} g (float[64] x) => (float[64] y) {{ y = {op}(x) }}")
+
+
+FEEDS = {"x": np.arange(64, dtype=np.float32) / 16 + 0.5}
+
+
+@pytest.mark.parametrize("opset", [17, 23])
+@pytest.mark.parametrize("op", ["Relu", "Abs", "Neg", "Round", "Floor", "Identity"])
+def test_an_exact_operator_gets_no_noise(op, opset):
+    (expected,) = run(model := unary(op, opset), [FEEDS])
+    for noisy, feeds in noisy_variants(model, FEEDS, 0.0, 3):
+        assert all(np.array_equal(result, expected) for result in run(noisy, feeds))
+
+
+@pytest.mark.parametrize("opset", [17, 23])
+@pytest.mark.parametrize(("rounding", "least", "most"), [(0.0, 1e-7, 1e-4), (2.0**-10, 1e-4, 2e-2)])
+@pytest.mark.parametrize("op", ["Exp", "Sqrt", "Tanh", "Softmax"])
+def test_an_inexact_operator_gets_noise_of_the_backends_rounding(op, rounding, least, most, opset):
+    model = unary(op, opset)
+    (expected,), before = run(model, [FEEDS]), graph.to_bytes(model)
+    for noisy, feeds in noisy_variants(model, FEEDS, rounding, 3):
+        results = run(noisy, feeds)
+        assert all(least < np.abs(result / expected - 1).max() < most for result in results)
+        assert not np.array_equal(results[0], results[1])
+    assert graph.to_bytes(model) == before

@@ -1,0 +1,97 @@
+"""The search, on thousands of abstract graphs. A failing case is named by its seed."""
+
+import math
+import random
+
+from bringup.search.failure import Failure, signature_of
+from bringup.search.locate import MAX_CULPRITS
+from bringup.search.program import Flow
+from bringup.search.shrinker import Shrinker
+from bringup.search.twins import twins
+from tests.search.abstract import AbstractProber, AbstractProgram, Planted, draw_case, failure_of, search
+
+
+def test_every_fault_is_found_with_its_nodes_and_no_others():
+    for seed in range(3000):
+        program, faults = draw_case(seed)
+        found, _ = search(program, AbstractProber(faults))
+        assert len(found) == len(faults), seed
+        assert {Planted(one.nodes, one.failure) for one in found} == set(faults), seed
+
+
+def test_a_healthy_program_takes_one_probe():
+    for seed in range(100):
+        prober = AbstractProber([])
+        assert search(draw_case(seed)[0], prober)[0] == []
+        assert len(prober.probed) == 1
+
+
+def test_probes_grow_with_the_fault_and_the_logarithm_of_the_graph():
+    for seed in range(300):
+        rng = random.Random(seed)
+        program = AbstractProgram(rng, rng.choice([50, 400, 1500]))
+        nodes = frozenset(rng.sample(range(len(program)), rng.randint(1, 4)))
+        prober = AbstractProber([Planted(nodes, failure_of("compile-error"))])
+        search(program, prober)
+        assert len(prober.probed) <= 10 + 3 * len(nodes) * math.log2(len(program)), seed
+
+
+def test_drift_blames_nothing_and_hides_no_faulty_node():
+    for seed in range(500):
+        rng = random.Random(seed)
+        program = AbstractProgram(rng, rng.randint(40, 120))
+        faults = [Planted(frozenset([n]), failure_of("wrong-value")) for n in rng.sample(range(40), seed % 3)]
+        found, finder = search(program, AbstractProber(faults, drifts_from=30))
+        assert {one.nodes for one in found} == {fault.nodes for fault in faults}, seed
+        assert finder.drifts
+
+
+def test_a_failure_that_needs_many_nodes_is_pinned_on_none():
+    for seed in range(20):
+        rng = random.Random(seed)
+        nodes = frozenset(rng.sample(range(100), MAX_CULPRITS + 5))
+        found, _ = search(AbstractProgram(rng, 100), AbstractProber([Planted(nodes, failure_of("crash"))]))
+        assert [one.outcome for one in found] == ["wide"], seed
+
+
+def test_a_shrinker_accepts_only_what_is_smaller_and_fails_alike():
+    outcomes = [None, failure_of("crash"), failure_of("crash", 1), failure_of("wrong-value")]
+    for seed in range(1000):
+        rng = random.Random(seed)
+        answers = {size: rng.choice(outcomes) for size in range(60)}
+        shrinker = Shrinker(50, outcomes[1], answers.get, int)
+        for size in rng.sample(range(60), 30):
+            before = shrinker.best
+            assert shrinker.offer(size) == (size < before and answers[size] == outcomes[1])
+            assert shrinker.best in (before, size) and shrinker.failure == outcomes[1]
+
+
+def test_flow_order_is_topological_and_complete():
+    for seed in range(1000):
+        program = draw_case(seed)[0]
+        nodes = frozenset(random.Random(seed).sample(range(len(program)), len(program) // 2))
+        order = Flow(program).in_flow_order(nodes)
+        assert sorted(order) == sorted(nodes)
+        assert not any(set(program.reads(node)) & set(order[at:]) for at, node in enumerate(order)), seed
+
+
+def test_similar_places_are_disjoint_and_joined_alike():
+    for seed in range(1000):
+        program = draw_case(seed)[0]
+        flow, reader = Flow(program), len(program) - 1
+        for writer in flow.producers[reader]:
+            place = frozenset([writer, reader])
+            places = twins(program, flow, place, program.rest(place))
+            assert len(frozenset().union(place, *places)) == 2 * len(places) + 2, seed
+            for first, second in map(sorted, places):
+                assert first in program.reads(second)
+                assert list(map(program.operator, (first, second))) == list(
+                    map(program.operator, sorted(place))
+                )
+
+
+def test_an_error_stays_the_same_as_names_and_sizes_change():
+    first = signature_of("Node 'conv_3' of shape [1, 64] cannot be tiled by 8", "", {"conv_3"})
+    assert first == signature_of("Node 'stem' of shape [2] cannot be tiled by 16", "", {"stem"})
+    assert first != signature_of("Node 'stem' of shape [2] cannot be fused", "", {"stem"})
+    assert not Failure("drift", "").matches(failure_of("wrong-value"))
