@@ -18,8 +18,8 @@ import onnx
 import bringup
 from benchmarks.measure import BRINGUP, header, measure, row
 from bringup.backends.registry import resolve
+from bringup.formats.registry import open_model
 from bringup.graph.walk import operations
-from bringup.jobs.sources import open_model
 from tests.support import planted
 from tests.support.real_faults import NAMES, UNSTEADY, bury, real_fault
 from tests.support.real_models import MINILM, exported

@@ -32,3 +32,27 @@ class UndecidedError(Exception):
 
 class OutOfTimeError(UndecidedError):
     """The budget for the whole job is spent."""
+
+
+class SetupError(BackendError):
+    """Something other than the model is wrong. Raised in a worker, it is raised again by the job."""
+
+
+class DeviceError(SetupError, UndecidedError):
+    """A device is busy, slow or gone. That says nothing of the model, so a diagnosis ends undecided."""
+
+
+class ArtifactError(SetupError):
+    """An artifact is damaged, or does not suit this machine, this runtime or this model."""
+
+
+class CrashError(Exception):
+    """A process that ran the model's code for a worker has died."""
+
+
+class RunError(Exception):
+    """The backend could not compile or run the model. `kind` says how it failed."""
+
+    def __init__(self, message: str, kind: Kind = "runtime-error") -> None:
+        super().__init__(message)
+        self.kind = kind

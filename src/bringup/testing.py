@@ -1,16 +1,14 @@
 """One line for a test suite: `assert_agrees(model, backend, inputs)`."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import tempfile
 from typing import Any
 
 from bringup.backends.registry import BackendSpec
-from bringup.diagnosis.results import Diagnosis
-from bringup.formats.pytorch import is_pytorch
+from bringup.formats.sources import format_of
 from bringup.jobs.diagnose import diagnose
+from bringup.results.verdicts import Diagnosis
 from bringup.text import listing, printable
 
 __all__ = ["assert_agrees"]
@@ -31,7 +29,11 @@ def assert_agrees(
     temporary folder that is kept only on failure. Other options are those of `diagnose`.
     """
     __tracebackhide__ = True
-    if inputs is not None and is_pytorch(model) and not isinstance(model, str | os.PathLike | tuple):
+    if (
+        inputs is not None
+        and format_of(model) == "pytorch"
+        and not isinstance(model, str | os.PathLike | tuple)
+    ):
         model = model, inputs
     elif inputs is not None:
         options["inputs"] = inputs
@@ -51,9 +53,9 @@ def _explain(result: Diagnosis) -> list[str]:
     lines = [f"{result.backend} does not agree with {result.reference}: {result.verdict}"]
     for fault in result.faults:
         lines += [f"  {fault.kind} at {listing(fault.nodes, 32)} ({listing(fault.ops)}): {fault.message}"]
-        lines += [f"    Source: {fault.source}"] * bool(fault.source) + [
-            f"    Reproducer: {fault.reproducer}"
-        ]
+        if fault.source:
+            lines.append(f"    Source: {fault.source}")
+        lines.append(f"    Reproducer: {fault.reproducer}")
     if result.drift:
         lines += [f"  Rounding grows from {result.drift.start}: {result.drift.message}"]
     return [*lines, *(f"  {doubt}" for doubt in result.doubts)]

@@ -1,9 +1,14 @@
 """Helpers for putting names, which come from strangers' files, into messages."""
 
-from __future__ import annotations
-
 import difflib
-from collections.abc import Iterable, Sequence
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Container, Iterable, Sequence
+from pathlib import Path
+
+_SIGNATURE_WORDS = 10
 
 
 def printable(text: str, *, lines: bool = False) -> str:
@@ -14,6 +19,11 @@ def printable(text: str, *, lines: bool = False) -> str:
 
 def shorten(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def shorten_start(text: str, width: int) -> str:
+    """For paths and node names, whose ends say the most."""
+    return text if len(text) <= width else "..." + text[3 - width :]
 
 
 def quote(name: str | None) -> str:
@@ -36,5 +46,26 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def signature(dtype: object, shape: Sequence[object]) -> str:
+def tensor_type(dtype: object, shape: Sequence[object]) -> str:
     return f"{dtype}[{','.join(map(str, shape))}]"
+
+
+def error_signature(message: str, site: str, names: Container[str]) -> str:
+    """Reduce a message to the words that stay as a model shrinks: no names, numbers, shapes or paths."""
+    text = re.sub(r"\[[^\]]*\]|\{[^}]*\}|<[^>]*>", " ", message)
+    tokens = (token.strip(".:") for token in re.split(r"""[\s,;()'"`=]+""", text))
+    words = [token for token in tokens if re.fullmatch(r"[A-Za-z_.-]+", token) and token not in names]
+    words = [word for word in words if word.rpartition(".")[2] not in names]  # An operator with its domain.
+    return f"{site}|{' '.join(words[:_SIGNATURE_WORDS])}"
+
+
+def without_paths(text: str) -> str:
+    """Cut this machine's paths down to file names. Node names look like paths too, and must stay."""
+    folders = [sys.prefix, sys.base_prefix, os.getcwd(), tempfile.gettempdir(), os.path.expanduser("~")]
+    for folder in sorted(set(folders) - {"/"}, key=len, reverse=True):
+        text = re.sub(rf"(?<![\w/.]){re.escape(folder)}(/[^\s/\"':]+)*/(?=[^\s/])", "", text)
+
+    def shortened(found: re.Match[str]) -> str:
+        return Path(found[0]).name if os.path.isdir(f"/{found[0].split('/')[1]}") else found[0]
+
+    return re.sub(r"(?<![\w/:.])(/[^\s/\"':]+){2,}", shortened, text)

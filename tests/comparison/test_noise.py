@@ -5,7 +5,8 @@ import onnxruntime
 import pytest
 
 from bringup import graph
-from bringup.diagnosis.noisy import noisy_variants
+from bringup.formats.onnx.noise import noisy_variants
+from bringup.values.case import Case
 from bringup.values.compare import Tolerance
 from bringup.values.noise import explains
 
@@ -62,7 +63,7 @@ FEEDS = {"x": np.arange(64, dtype=np.float32) / 16 + 0.5}
 @pytest.mark.parametrize("op", ["Relu", "Abs", "Neg", "Round", "Floor", "Identity"])
 def test_an_exact_operator_gets_no_noise(op, opset):
     (expected,) = run(model := unary(op, opset), [FEEDS])
-    for noisy, feeds in noisy_variants(model, FEEDS, 0.0, 3):
+    for noisy, feeds in noisy_variants(Case(model, FEEDS, {}), 0.0, 3):
         assert all(np.array_equal(result, expected) for result in run(noisy, feeds))
 
 
@@ -72,7 +73,7 @@ def test_an_exact_operator_gets_no_noise(op, opset):
 def test_an_inexact_operator_gets_noise_of_the_backends_rounding(op, rounding, least, most, opset):
     model = unary(op, opset)
     (expected,), before = run(model, [FEEDS]), graph.to_bytes(model)
-    for noisy, feeds in noisy_variants(model, FEEDS, rounding, 3):
+    for noisy, feeds in noisy_variants(Case(model, FEEDS, {}), rounding, 3):
         results = run(noisy, feeds)
         assert all(least < np.abs(result / expected - 1).max() < most for result in results)
         assert not np.array_equal(results[0], results[1])

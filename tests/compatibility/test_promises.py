@@ -2,15 +2,18 @@
 
 import ast
 import json
+import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import bringup
+from bringup.deployment.manifest import read_manifest
 from bringup.report.matrix import read_cells
-from bringup.runtime.manifest import read_manifest
 from tests.compatibility.surface import surface
 from tests.support.command import ROOT
 
@@ -35,6 +38,27 @@ def test_a_reproducer_still_reproduces():
     with bringup.Session(folder / "model.onnx", "reference") as session:
         assert np.array_equal(session.run(dict(np.load(folder / "inputs.npz")))["scores"], expected)
     assert subprocess.run([sys.executable, folder / "repro.py"], capture_output=True).returncode == 1
+
+
+@pytest.mark.parametrize("name", ["by-name", "pickled"])
+def test_a_reproducer_of_a_split_backend_still_reproduces(name):
+    done = subprocess.run(
+        [sys.executable, STORED / "split" / name / "repro.py"], capture_output=True, text=True
+    )
+    assert (done.returncode, "values differ" in done.stdout) == (1, True), done.stderr
+
+
+def test_each_kind_of_part_that_a_reproducer_pickled_still_opens():
+    split = pickle.loads((STORED / "split/parts.pickle").read_bytes())
+    labels = ["ort", "tvm@qemu:aarch64", "sim:target=coreml", "openvino", "iree:opset=17"]
+    assert [part.label for part in split.parts] == labels
+    assert split.parts[1].without(["FuseOps"]).label == "tvm:disable=FuseOps@qemu:aarch64"
+
+
+def test_a_rerun_replaces_what_the_first_release_wrote(tmp_path):
+    shutil.copytree(STORED / "diagnosis", tmp_path, dirs_exist_ok=True)
+    bringup.diagnose(ROOT / "examples/scorer.onnxtxt", "reference", tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["report.html", "report.json"]
 
 
 def test_a_report_has_lost_no_key(tmp_path):

@@ -14,9 +14,10 @@ from pathlib import Path
 import psutil
 
 from bringup.backends.machines import Machine
-from bringup.runtime.devices.address import parse_device
-from bringup.runtime.devices.runtimes import runtime_folder
-from bringup.runtime.devices.shell import emulator
+from bringup.backends.tvm import Tvm
+from bringup.deployment.devices.address import parse_device
+from bringup.deployment.devices.runtimes import runtime_folder
+from bringup.deployment.devices.shell import emulator
 from tests.deploy.common import QEMU, need, program
 
 _START = 'import os, sys; sys.modules["torch"] = None\n'
@@ -102,7 +103,7 @@ def rpc_server(folder, tracker=None, key="", lasting=False, session=None):
 
 def arm_server(folder, tracker, key):
     """Return TVM's own listener, whose sessions are served by TVM's aarch64 runtime under qemu."""
-    runtime = runtime_folder("tvm", Machine("aarch64", "linux"))
+    runtime = runtime_folder(Tvm.device_runtime, Machine("aarch64", "linux"))
     headers = importlib.metadata.distribution("apache-tvm-ffi").locate_file("tvm_ffi/include")
     build = [
         "aarch64-linux-gnu-g++",

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import bringup as library
-from bringup.runtime.manifest import read_manifest, write_manifest
+from bringup.deployment.manifest import read_manifest, write_manifest
 from tests.deploy.common import (
     BACKENDS,
     DYNAMIC,
@@ -130,7 +130,7 @@ DAMAGE = {
 @pytest.mark.parametrize("cause", DAMAGE)
 def test_a_bad_artifact_is_refused_before_any_worker_starts(cause, artifact, monkeypatch):
     DAMAGE[cause](artifact)
-    monkeypatch.setattr("bringup.runtime.posix.start_server", lambda *_: pytest.fail("A worker started"))
+    monkeypatch.setattr("bringup.workers.posix.start_server", lambda *_: pytest.fail("A worker started"))
     with pytest.raises(library.BackendError, match=cause):
         library.run(artifact, inputs=FEEDS)
 

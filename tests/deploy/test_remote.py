@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 import bringup as library
-from bringup.backends.base import DeviceError
-from bringup.runtime.devices.address import parse_device
+from bringup.deployment.devices.address import parse_device
+from bringup.errors import DeviceError
 from tests.deploy import servers
 from tests.deploy.common import FIXED, linker_with, random, reference, with_weights
 from tests.deploy.servers import free_devices, free_port, wait_until

@@ -4,8 +4,8 @@ import pytest
 import bringup
 from bringup import RunError, Session, graph
 from bringup.backends.tvm import Tvm
+from bringup.deployment.specialise import setting_inputs, specialise, variant_key
 from bringup.graph.symbols import accepts, generalise
-from bringup.runtime.specialise import setting_inputs, specialise, variant_key
 from tests.deploy.common import BACKENDS, DYNAMIC, affine_inputs, assert_affine, random, reference
 from tests.support.models import text_model
 

@@ -3,8 +3,8 @@ import pytest
 
 import bringup as library
 from bringup.backends.registry import resolve
+from bringup.deployment.split import Split
 from bringup.jobs.wiring import open_backend
-from bringup.runtime.split import Split
 from bringup.targets.formats import round_to
 from bringup.targets.numbers import AdaptivFloat, FixedPoint, Float16, Int8
 from tests.deploy.common import random, reference, with_weights

@@ -4,10 +4,10 @@ import pytest
 import bringup as library
 from bringup import Session, graph
 from bringup.backends.registry import resolve
+from bringup.deployment.split import Split
 from bringup.graph.partition import partition
 from bringup.graph.shapes import dims_of
 from bringup.jobs.wiring import open_backend
-from bringup.runtime.split import Split
 from tests.deploy.common import DYNAMIC, affine_inputs, assert_affine, random, with_weights
 from tests.support.models import chain, random_graph, text_model
 

@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bringup.values.compare import Tolerance, compare
+from bringup.values.compare import Tolerance, compare_values
 
 
 def kind(actual, expected, dtype=np.float32, **bounds):
-    (found,) = compare("y", np.array(actual, dtype), np.array(expected, dtype), Tolerance(**bounds))
+    (found,) = compare_values("y", np.array(actual, dtype), np.array(expected, dtype), Tolerance(**bounds))
     return found.kind
 
 
@@ -42,11 +42,11 @@ def test_default_tolerances(actual, expected, dtype, agrees):
 
 @pytest.mark.parametrize("actual", [np.ones((1, 2), np.float32), np.ones(2, np.float64), [np.ones(2)], None])
 def test_shapes_and_dtypes_must_be_equal(actual):
-    assert compare("y", actual, np.ones(2, np.float32), Tolerance())[0].kind == "wrong-shape"
+    assert compare_values("y", actual, np.ones(2, np.float32), Tolerance())[0].kind == "wrong-shape"
 
 
 def test_the_worst_element_is_shown():
-    (found,) = compare(
+    (found,) = compare_values(
         "y", np.array([[1.0, 2.1], [9.0, 4.0]]), np.array([[1.0, 2.0], [3.0, 4.0]]), Tolerance()
     )
     assert (found.wrong, found.index, found.expected, found.actual) == (2, (1, 0), 3.0, 9.0)

@@ -3,7 +3,7 @@ import pytest
 
 import bringup
 from bringup.graph import load
-from bringup.values.generate import Generator
+from bringup.values.generate import InputGenerator
 from tests.support.models import text_model
 
 LOOKUP = """g (int64[B,T] ids, int64[B,T] attention_mask) => (float[B,T] y) <float[5] table = {1,2,3,4,5}> {
@@ -11,7 +11,7 @@ LOOKUP = """g (int64[B,T] ids, int64[B,T] attention_mask) => (float[B,T] y) <flo
 
 
 def generate(text, seed=0, dims=None):
-    generator = Generator(load(text_model(text)), dims or {}, {})
+    generator = InputGenerator(load(text_model(text)), dims or {}, {})
     return generator.make(*next(generator.recipes()), seed).feeds
 
 

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import time
 
 import numpy as np
 import onnx
@@ -11,7 +10,6 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import bringup
-from bringup.diagnosis.subject import Subject
 from tests.support import planted
 from tests.support.command import ROOT
 from tests.support.command import bringup as command
@@ -75,28 +73,6 @@ def test_a_reader_that_any_operator_could_replace_is_not_blamed(tmp_path):
     assert fault.nodes == ("stft",) and "needs a reader" in fault.message
     assert (fault.reproducer / "issue.md").read_text().startswith("# No support for STFT\n")
     assert run_script(fault.reproducer).returncode == 1
-
-
-def test_probes_made_ahead_are_used_and_change_nothing(tmp_path, monkeypatch):
-    fault = real_fault("tvm_resize_antialias")
-    model, feeds = bury([fault], size=100)
-    alone = bringup.diagnose(model, "tvm", tmp_path, inputs=feeds, jobs=1, cache=False)
-    outcomes, ready = Subject.outcomes, []
-
-    def late(subject):
-        """Hold the whole model back until the scout has asked for a screen, a suspect and the rest."""
-        for _ in range(1200):
-            if len(subject.lab.promised) == 3:
-                ready.append(subject.lab.promised)
-                break
-            time.sleep(0.05)
-        return outcomes(subject)
-
-    monkeypatch.setattr(Subject, "outcomes", late)
-    helped = bringup.diagnose(model, "tvm", tmp_path, inputs=feeds, jobs=2, cache=False)
-    assert ready == [{}]
-    assert helped.faults == alone.faults
-    assert set(alone.faults[0].nodes) == fault.nodes
 
 
 def test_the_script_passes_once_the_fault_is_gone(tmp_path):

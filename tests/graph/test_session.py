@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bringup import InputError, Session, UsageError, graph
-from bringup.jobs.session import RunError
+from bringup.errors import RunError
 from tests.graph.common import CHAIN, floats
 
 X, BIAS = floats([0.1, 0.2, 0.3, 0.4]), floats(1, 2, 3, 4)

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 from bringup import InputError, graph
-from bringup.jobs.sources import open_samples
+from bringup.values.given import open_inputs
 from bringup.values.npz import read_npz, write_npz
 from tests.graph.test_files import mutate
 
@@ -25,7 +25,7 @@ TEXT_MODEL = model_taking("int64[B,3] input_ids, float[B,3] attention_mask")
 
 
 def assert_read(source, note=None):
-    (sample,) = open_samples(source, TEXT_MODEL)
+    (sample,) = open_inputs(source, TEXT_MODEL)
     np.testing.assert_array_equal(sample.feeds["input_ids"], IDS, strict=True)
     np.testing.assert_array_equal(sample.feeds["attention_mask"], MASK, strict=True)
     assert note is None or note in " ".join(sample.notes)
@@ -75,12 +75,12 @@ def test_what_has_one_reading_is_converted_with_a_note(arrays, note, tmp_path):
 )
 def test_the_rest_is_refused_with_the_cause(inputs, arrays, words):
     with pytest.raises(InputError, match=words):
-        open_samples(arrays, model_taking(inputs))
+        open_inputs(arrays, model_taking(inputs))
 
 
 def test_strings_and_sequences():
     model = model_taking("string[1] s, seq(float[?]) q")
-    (sample,) = open_samples({"s": np.array(["é".encode()]), "q[0]": [1], "q[1]": [2, 3]}, model)
+    (sample,) = open_inputs({"s": np.array(["é".encode()]), "q[0]": [1], "q[1]": [2, 3]}, model)
     assert sample.feeds["s"].tolist() == ["é"]
     assert [item.tolist() for item in sample.feeds["q"]] == [[1], [2, 3]]
 
@@ -109,7 +109,7 @@ def test_every_form_of_file(tmp_path):
 @pytest.mark.parametrize(("text", "samples"), [("[1, 2]", 1), ('{"x": [1, 2]}\n{"x": [1, 2]}\n', 2)])
 def test_bare_json_and_json_lines(text, samples, tmp_path):
     (tmp_path / "in.json").write_text(text)
-    read = open_samples(tmp_path / "in.json", model_taking("float[2] x"))
+    read = open_inputs(tmp_path / "in.json", model_taking("float[2] x"))
     assert [sample.feeds["x"].tolist() for sample in read] == [[1, 2]] * samples
 
 
@@ -135,14 +135,14 @@ class Bomb:
 def test_bad_files_are_named_and_nothing_is_unpickled(data, words, tmp_path):
     (tmp_path / "sample").write_bytes(data)
     with pytest.raises(InputError, match=f"sample: .*{words}"):
-        open_samples(tmp_path / "sample", model_taking("float[1] x"))
+        open_inputs(tmp_path / "sample", model_taking("float[1] x"))
 
 
 def test_outputs_keep_odd_names_and_narrow_types(tmp_path):
     narrow = np.array([1.5, -2], ml_dtypes.bfloat16)
     write_npz(tmp_path / "out.npz", {"file": IDS, "/层.0/a b": MASK, "x": narrow})
     assert list(read_npz(tmp_path / "out.npz")) == ["file", "/层.0/a b", "x"]
-    (sample,) = open_samples(tmp_path / "out.npz", model_taking("bfloat16[2] x"))
+    (sample,) = open_inputs(tmp_path / "out.npz", model_taking("bfloat16[2] x"))
     assert sample.feeds["x"].tolist() == [1.5, -2]
 
 
@@ -155,7 +155,7 @@ def test_mutated_files_raise_only_our_errors(tmp_path):
         for _ in range(400):
             path.write_bytes(mutate(seed, chance))
             try:
-                assert open_samples(path, model)[0].feeds["x"].shape == (1, 3)
+                assert open_inputs(path, model)[0].feeds["x"].shape == (1, 3)
             except InputError:
                 refused += 1
         assert 0 < refused < 400

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from bringup.errors import BringupError, InputError, ModelError
-from bringup.formats.relay import SOURCE_CALL, SOURCE_LINE, SOURCE_OP, load_relay
+from bringup.formats.relay import load_relay
+from bringup.graph.origins import SOURCE_CALL, SOURCE_LINE, SOURCE_OP
 from tests.relay.support import module, plausible, read, run
 from tests.support.command import bringup, shared
 

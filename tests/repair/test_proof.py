@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import bringup
-from bringup.jobs import repairing
 from bringup.rules import rule
+from bringup.workarounds.apply import Applier
 from tests.repair.support import WRONG_TANH, assert_runs_like, bent, normal
 from tests.rules.support import parse
 from tests.support import planted
@@ -41,7 +41,7 @@ def test_a_rule_that_is_right_on_the_failing_input_alone_is_rejected(unsound, sh
 
 
 def test_the_whole_proof_alone_also_stops_an_unsound_rule(tmp_path, monkeypatch):
-    monkeypatch.setattr(repairing, "_difference", lambda *_: "")
+    monkeypatch.setattr(Applier, "_difference", lambda *_: "")
     result = bringup.repair(bent(), WRONG_TANH, tmp_path, rules=tanh_is_linear, inputs=TINY)
     assert [entry.rule for entry in result.rejected] == ["tanh-is-linear"]
     assert (result.rewrites, result.fallback_nodes, result.proof.drifting) == ((), ("bend",), 0)

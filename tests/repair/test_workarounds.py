@@ -6,7 +6,7 @@ import pytest
 
 import bringup
 from bringup import graph
-from bringup.workarounds import inquiry, treatment
+from bringup.workarounds import apply, diagnosing
 from tests.repair.support import WRONG_TANH, assert_runs_like, bent, normal
 from tests.rules.support import build, node, parse
 from tests.support import planted
@@ -73,7 +73,7 @@ def test_only_dimensions_that_the_user_pinned_are_fixed(tmp_path):
 
 def test_a_pass_is_turned_off_where_no_rewrite_helps(tmp_path, monkeypatch):
     for name in ("local_rewrites", "whole_rewrites"):
-        monkeypatch.setattr(treatment, name, lambda *_: iter(()))
+        monkeypatch.setattr(apply, name, lambda *_: iter(()))
     model, feeds, other, _ = buried("ort_relu_clip_float64")
     result = bringup.repair(model, "ort", tmp_path, inputs=feeds)
     assert (result.disabled, result.rewrites, result.fallback_nodes) == (("FuseReluClip",), (), ())
@@ -112,7 +112,7 @@ def test_a_rewrite_that_meets_another_fault_is_not_taken(tmp_path):
 
 def test_dense_faults_leave_the_heavy_region_on_the_backend(tmp_path, monkeypatch):
     for name, value in (("_DENSE_NODES", 1), ("_DENSE_FAULTS", 1), ("_DENSE_SECONDS", 0)):
-        monkeypatch.setattr(inquiry, name, value)
+        monkeypatch.setattr(diagnosing, name, value)
     light = [node(op, f"v{at}", f"v{at + 1}") for at, op in enumerate(["Tanh", "MatMul", "Tanh"] * 4)]
     for one in light[1::3]:
         one.input.append("small")

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from bringup.search.failure import Failure
-from bringup.search.hunt import Hunt
+from bringup.search.faults import FaultSearch
 
 
 class AbstractProgram:
@@ -79,13 +79,13 @@ class AbstractProber:
 class Collector:
     """Takes whatever is located."""
 
-    def __init__(self):
-        self.found = []
+    def __init__(self, prober):
+        self.prober, self.found = prober, []
 
     def narrowed(self, nodes, failure):
         pass
 
-    def examine(self, found, rest):
+    def handle(self, found, rest):
         self.found.append(found)
         return found.nodes
 
@@ -108,7 +108,7 @@ def draw_case(seed, kinds=("wrong-value", "compile-error", "crash"), most_faults
 
 
 def search(program, prober):
-    collector = Collector()
-    finder = Hunt(program, prober, collector)
+    collector = Collector(prober)
+    finder = FaultSearch(program, collector)
     finder.run()
     return collector.found, finder

@@ -3,11 +3,12 @@
 import math
 import random
 
-from bringup.search.failure import Failure, signature_of
+from bringup.search.failure import Failure
 from bringup.search.locate import MAX_CULPRITS
 from bringup.search.program import Flow
 from bringup.search.shrinker import Shrinker
-from bringup.search.twins import twins
+from bringup.search.similar import similar_places
+from bringup.text import error_signature
 from tests.search.abstract import AbstractProber, AbstractProgram, Planted, draw_case, failure_of, search
 
 
@@ -43,7 +44,7 @@ def test_drift_blames_nothing_and_hides_no_faulty_node():
         faults = [Planted(frozenset([n]), failure_of("wrong-value")) for n in rng.sample(range(40), seed % 3)]
         found, finder = search(program, AbstractProber(faults, drifts_from=30))
         assert {one.nodes for one in found} == {fault.nodes for fault in faults}, seed
-        assert finder.drifts
+        assert finder.drift
 
 
 def test_a_failure_that_needs_many_nodes_is_pinned_on_none():
@@ -81,7 +82,7 @@ def test_similar_places_are_disjoint_and_joined_alike():
         flow, reader = Flow(program), len(program) - 1
         for writer in flow.producers[reader]:
             place = frozenset([writer, reader])
-            places = twins(program, flow, place, program.rest(place))
+            places = similar_places(program, flow, place, program.rest(place))
             assert len(frozenset().union(place, *places)) == 2 * len(places) + 2, seed
             for first, second in map(sorted, places):
                 assert first in program.reads(second)
@@ -91,7 +92,7 @@ def test_similar_places_are_disjoint_and_joined_alike():
 
 
 def test_an_error_stays_the_same_as_names_and_sizes_change():
-    first = signature_of("Node 'conv_3' of shape [1, 64] cannot be tiled by 8", "", {"conv_3"})
-    assert first == signature_of("Node 'stem' of shape [2] cannot be tiled by 16", "", {"stem"})
-    assert first != signature_of("Node 'stem' of shape [2] cannot be fused", "", {"stem"})
+    first = error_signature("Node 'conv_3' of shape [1, 64] cannot be tiled by 8", "", {"conv_3"})
+    assert first == error_signature("Node 'stem' of shape [2] cannot be tiled by 16", "", {"stem"})
+    assert first != error_signature("Node 'stem' of shape [2] cannot be fused", "", {"stem"})
     assert not Failure("drift", "").matches(failure_of("wrong-value"))

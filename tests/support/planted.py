@@ -23,7 +23,7 @@ def _load(path):
     return onnx.load(path, load_external_data=False)
 
 
-def _run_changed(model, path, feeds):
+def run_changed(model, path, feeds):
     changed = f"{path}.{os.getpid()}.onnx"  # Beside the original, where its external data is.
     onnx.save(model, changed)
     try:
@@ -41,7 +41,7 @@ def wrong_tanh(path, feeds):
     for node in model.graph.node:
         if node.op_type == "Tanh":
             node.op_type = "Sigmoid"
-    return _run_changed(model, path, feeds)
+    return run_changed(model, path, feeds)
 
 
 def fuses_tanh_and_neg(path, feeds):
@@ -52,7 +52,7 @@ def fuses_tanh_and_neg(path, feeds):
         readers = [other.op_type for other in model.graph.node if node.output[0] in other.input]
         if node.op_type == "Tanh" and readers == ["Neg"] and node.output[0] not in outputs:
             node.op_type = "Sin"
-    return _run_changed(model, path, feeds)
+    return run_changed(model, path, feeds)
 
 
 def wrong_together(*groups):
@@ -69,7 +69,7 @@ def wrong_together(*groups):
                 bend = helper.make_node("Sigmoid", [raw], [f"{raw}_bent"])
                 model.graph.node.extend([bend, helper.make_node("Add", [raw, f"{raw}_bent"], last.output)])
                 last.output[0] = raw
-        return _run_changed(model, path, feeds)
+        return run_changed(model, path, feeds)
 
     return run
 
@@ -132,7 +132,7 @@ def wrong_tanh_above_five(path, feeds):
                 helper.make_node("Add", [f"{y}_raw", f"{y}_over"], [y]),
             ]
         )
-    return _run_changed(model, path, feeds)
+    return run_changed(model, path, feeds)
 
 
 def half_precision(path, feeds):
@@ -142,7 +142,7 @@ def half_precision(path, feeds):
         y, node.output[0] = node.output[0], f"{node.output[0]}_raw"
         model.graph.node.append(helper.make_node("Cast", [f"{y}_raw"], [f"{y}_half"], to=10))
         model.graph.node.append(helper.make_node("Cast", [f"{y}_half"], [y], to=1))
-    return _run_changed(model, path, feeds)
+    return run_changed(model, path, feeds)
 
 
 def always_off(path, feeds):

@@ -10,9 +10,9 @@ import pytest
 
 import bringup as library
 from bringup import graph
+from bringup.formats.registry import open_model
 from bringup.formats.relay import load_relay
 from bringup.graph.interface import fix_dims
-from bringup.jobs.sources import open_model
 from tests.relay.support import plausible, run
 from tests.rules.support import parse
 from tests.support.command import bringup, shared

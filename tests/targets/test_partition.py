@@ -10,8 +10,8 @@ import pytest
 
 import bringup
 from bringup import graph
+from bringup.graph.regions import HOST
 from bringup.targets import INVOCATION, PATTERN, TARGET, find_target, make_plan, outline
-from bringup.targets.regions import HOST
 from tests.rules.support import assert_same, build, node, parse
 from tests.targets.support import place, reasons, target
 
@@ -28,7 +28,7 @@ operands.w.constant = true
 [[pattern]]
 text = "both (a, b) => (t, y) { t = Tanh(a)  y = Mul(t, b) }"
 [[pattern]]
-text = "twins (a) => (s, c) { s = Sin(a)  c = Neg(a) }"
+text = "similar_places (a) => (s, c) { s = Sin(a)  c = Neg(a) }"
 """
 SECOND = '[[pattern]]\nop = ["Neg", "Mul", "Relu", "Min", "Max"]'
 
@@ -104,7 +104,7 @@ def test_random_graphs_have_no_cycle_break_no_constraint_and_keep_their_values(t
                         one.input[1] == "w" and one.output[0] not in function.output
                     )
                     assert not one.input[0].startswith("d")
-    assert seen >= {"linear", "both", "twins", "leakyrelu", "min", "max"}
+    assert seen >= {"linear", "both", "similar_places", "leakyrelu", "min", "max"}
 
 
 def test_one_target_gets_the_fewest_regions_possible(tmp_path):

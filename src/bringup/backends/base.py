@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import ast
+import hashlib
 import importlib.metadata
-import inspect
+import importlib.util
 import re
-import textwrap
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 
 from bringup.backends.machines import Machine, cpu_features, this_machine
-from bringup.errors import BackendError, Kind, UndecidedError
+from bringup.backends.scripts import script_with_bringup
+from bringup.errors import BackendError, BringupError, CrashError, Kind, SetupError
+from bringup.output import stamps
 from bringup.text import quote, suggest
 
 if TYPE_CHECKING:
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 # Takes the model's inputs by name, in the graph's order; returns its outputs in the graph's order.
 Runner = Callable[[Mapping[str, Any]], Sequence[Any]]
 Details = dict[str, Any]  # What `load` needs besides the files. It is stored as JSON.
+# `save` comes with `load` and `machine`, and `switches` with `without`.
+Ability = Literal["save", "switches", "compile_to", "failing_pass", "wrong_from", "own_form", "report"]
 
 NO_TELEMETRY = {
     "ORT_DISABLE_TELEMETRY": "1",
@@ -36,22 +40,6 @@ _UNSUPPORTED = re.compile(
 )
 
 
-class SetupError(BackendError):
-    """Something other than the model is wrong. Raised in a worker, it is raised again by the job."""
-
-
-class DeviceError(SetupError, UndecidedError):
-    """A device is busy, slow or gone. That says nothing of the model, so a diagnosis ends undecided."""
-
-
-class ArtifactError(SetupError):
-    """An artifact is damaged, or does not suit this machine, this runtime or this model."""
-
-
-class CrashError(Exception):
-    """A process that ran the model's code for a worker has died."""
-
-
 @dataclass(frozen=True)
 class Explanation:
     """What an exception from a backend means."""
@@ -63,17 +51,51 @@ class Explanation:
     stage: str = ""  # One of the backend's `stages` that is enough to raise this.
 
 
-class Backend(ABC):
-    """A way to run models. It is made in the main process and pickled to workers, which compile."""
+class DeviceProgram(Protocol):
+    """A runtime's program on a device, in a scratch folder where the Nth input is the raw file `in-N`."""
+
+    def place(self, name: str, array: Any = None) -> str:
+        """Send a saved file, or an array under this name, unless it is there. Return its name there."""
+
+    def run(self, arguments: Sequence[str]) -> None: ...
+
+    def fetch(self, name: str) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class DeviceRuntime:
+    """The program that runs a backend's saved code on a device that has a shell."""
 
     name: str
-    packages: ClassVar[tuple[str, ...]] = ()  # Distributions that must be installed.
+    program: str
+    files: Mapping[str, str]  # By distribution, the file that the device needs from its wheel.
+    # Given the program, the saved folder, its details and the inputs, this returns the outputs.
+    run: Callable[[DeviceProgram, Path, Details, Sequence[Any]], list[Any]]
+    source: Path | None = None  # If no wheel has the program: its C++, which `flags(folder)` build.
+    flags: Callable[[Path], list[str]] = lambda _: []
+    speaks_rpc: bool = False  # Whether TVM's RPC server can run the code too.
+
+
+class Backend(ABC):
+    """A way to run models. It is made in the main process and pickled to workers, which compile.
+
+    A backend needs only `name` and `compile`. The attributes are its traits, whose defaults are the safe
+    ones. The methods in `Ability` are optional: it has those that it overrides, as `can` tells.
+    """
+
+    name: str
+    takes: ClassVar[str] = "onnx"  # The dialect of its models: "onnx" or "fx".
     known_options: ClassVar[tuple[str, ...]] = ()
+    packages: ClassVar[tuple[str, ...]] = ()  # Distributions that must be installed.
+    modules: ClassVar[tuple[str, ...]] = ()  # Their names on import, by which a rebuild is noticed.
+    extra: ClassVar[str] = ""  # The extra of bringup's that installs them.
+    device_runtime: ClassVar[DeviceRuntime | None] = None  # What runs its saved code on a device.
     stages: tuple[str, ...] = ()  # Where `compile_to` can stop, in order.
-    has_report: bool = False  # Whether `report` has anything to say.
     takes_parts: bool = True  # Whether it can run nodes that were cut out of the model.
-    # The open shapes that `run` leaves to the compiler: any, those of known rank, or only those that are
-    # proven to need no broadcasting. For the rest it compiles each shape by itself.
+    takes_programs: bool = False  # Whether it can compile a user's program that is not yet a graph.
+    draws_anew: bool = False  # Whether random operators give other numbers in each run of one compile.
+    # The dynamic shapes that `run` leaves to the compiler: any, those of known rank, or only those that
+    # are proven to need no broadcasting. For the rest it compiles each shape by itself.
     open_shapes: Literal["any", "ranked", "proven"] = "any"
 
     def __init__(self, options: Mapping[str, str] | None = None) -> None:
@@ -154,18 +176,35 @@ class Backend(ABC):
     def with_options(self, options: Mapping[str, str]) -> Self:
         return type(self)({**self.options, **options})
 
-    @abstractmethod
     def script(self) -> str:
-        """Return source that defines `load(path)` as `compile` does, for a reproducer."""
+        """Return source that defines `load(path)` as `compile` does. This default needs bringup to run."""
+        return script_with_bringup(self, self.arguments)
+
+    def can(self, ability: Ability) -> bool:
+        return getattr(type(self), ability) is not getattr(Backend, ability)
+
+    def sources(self) -> list[Path]:
+        """Return the files and folders whose change may change what this backend computes."""
+        specs = filter(None, map(importlib.util.find_spec, self.modules))
+        return [
+            Path(place) for spec in specs for place in spec.submodule_search_locations or [str(spec.origin)]
+        ]
 
     @property
-    def can_save(self) -> bool:
-        return type(self).save is not Backend.save
+    def label(self) -> str:
+        """What reports call it. Two different backends may have one label."""
+        settings = ",".join(f"{key}={value}" for key, value in self.options.items())
+        return f"{self.name}:{settings}" if settings else self.name
 
     @property
-    def is_stock(self) -> bool:
-        """Whether this is a built-in backend as it comes: known to work, at full precision."""
-        return False
+    def identity(self) -> str:
+        """What tells it from every other backend."""
+        return f"{type(self).__module__}.{type(self).__qualname__} {self.label}"
+
+    @property
+    def arguments(self) -> tuple[str, ...] | None:
+        """What `open_backend` makes it from in any folder, if its label is not that and words can say it."""
+        return None
 
     @property
     def rounding(self) -> float:
@@ -173,14 +212,61 @@ class Backend(ABC):
         return 0.0
 
     @property
-    def label(self) -> str:
-        settings = ",".join(f"{key}={value}" for key, value in self.options.items())
-        return f"{self.name}:{settings}" if settings else self.name
+    def is_stock(self) -> bool:
+        """The default of the next four traits: a compiler that is known to work, with ordinary options."""
+        return False
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether it is known to be right on trivial models, to within `rounding`. If not, it is tried."""
+        return self.is_stock
+
+    @property
+    def is_concurrent(self) -> bool:
+        """Whether two workers may use it at once, as one device or one scratch folder would not allow."""
+        return self.is_stock
+
+    @property
+    def is_reusable(self) -> bool:
+        """Whether what `compile` returns still works when the model's file is gone."""
+        return self.is_stock
+
+    @property
+    def is_cacheable(self) -> bool:
+        """Whether its results depend on nothing but its `fingerprint` and the probe."""
+        return self.is_stock
+
+    @property
+    def can_save(self) -> bool:
+        return self.can("save")
+
+    @property
+    def has_report(self) -> bool:
+        return self.can("report")
 
     @classmethod
     def versions(cls) -> dict[str, str | None]:
         """Return the version of each package that this needs, or None where it is missing."""
         return {package: installed_version(package) for package in cls.packages}
+
+
+def fingerprint(backend: Backend) -> str:
+    """Return what changes when a backend is another one, or is upgraded, rebuilt or edited."""
+    own_file = getattr(sys.modules.get(type(backend).__module__), "__file__", None) or ""
+    files = [*backend.sources(), *([Path(own_file)] if own_file else [])]
+    return hashlib.sha256(repr((backend.identity, backend.versions(), stamps(files))).encode()).hexdigest()
+
+
+def prepare_backend(backend: Backend) -> None:
+    """Get a backend ready in a worker. Whatever goes wrong here is no fault of a model's."""
+    try:
+        backend.prepare()
+    except BringupError as error:
+        raise SetupError(str(error)) from error
+    except Exception as error:
+        raise SetupError(
+            f"The backend {backend.label} does not start: {type(error).__name__}: {error}"
+        ) from error
 
 
 def require_native(backend: Backend) -> None:
@@ -211,23 +297,3 @@ def installed_version(package: str) -> str | None:
         except importlib.metadata.PackageNotFoundError:
             continue
     return None
-
-
-def script_of(*functions: Callable[..., Any], **arguments: Any) -> str:
-    """Return self-contained functions as source, with `load` calling the last one.
-
-    A reproducer then runs the very code that the search ran.
-    """
-    sources = map(source_of, functions)
-    settings = "".join(f", {key}={value!r}" for key, value in arguments.items())
-    return "\n\n\n".join([*sources, f"def load(path):\n    return {functions[-1].__name__}(path{settings})"])
-
-
-def source_of(function: Callable[..., Any]) -> str:
-    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    for node in ast.walk(tree):  # The annotations name types that a script does not import.
-        if isinstance(node, ast.arg):
-            node.annotation = None
-        elif isinstance(node, ast.FunctionDef):
-            node.returns = None
-    return ast.unparse(tree)

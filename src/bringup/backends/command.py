@@ -1,7 +1,5 @@
 """A user's own backend, as a command: `cmd:TOOL {model} {inputs} {outputs}`. No shell is involved."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex
@@ -12,7 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.base import Backend, Explanation, Runner, script_of
+from bringup.backends.base import Backend, Explanation, Runner
+from bringup.backends.scripts import script_of
 from bringup.errors import BackendError
 from bringup.text import quote
 
@@ -65,6 +64,16 @@ class Command(Backend):
         self.name = f"cmd:{Path(self._words[0]).name}"
         super().__init__()
         self._folder = os.getcwd()
+
+    @property
+    def identity(self) -> str:
+        return f"cmd:{shlex.join(self._words)} in {self._folder}"
+
+    def sources(self) -> list[Path]:
+        words = [shutil.which(self._words[0]) or "", *(word.rpartition("=")[2] for word in self._words[1:])]
+        return [
+            Path(self._folder, word) for word in words if os.path.isfile(os.path.join(self._folder, word))
+        ]
 
     def preload(self) -> None:
         import onnx  # noqa: F401

@@ -3,18 +3,18 @@
 That environment needs only the backend and numpy. It is sent the source that a reproducer would hold.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.base import Backend, Explanation, Runner, SetupError, script_of, source_of
-from bringup.errors import BackendError
+from bringup.backends.base import Backend, Explanation, Runner
+from bringup.backends.composite import Wrapper
+from bringup.backends.scripts import script_of, source_of
+from bringup.errors import BackendError, SetupError
 
 _VERSIONS = """\
 import importlib.metadata as metadata, json
@@ -114,12 +114,13 @@ def call_python(path: Path, python: str, server: str, source: str) -> Runner:
     return run
 
 
-class Foreign(Backend):
-    def __init__(self, backend: Backend, python: str, found: Mapping[str, str] | None = None) -> None:
-        self.name = backend.name
-        super().__init__()
-        self.options = {**backend.options, "python": python}
-        self._backend = backend
+class Foreign(Wrapper):
+    # Other abilities would ask this environment's version. Switches are only names, which a probe then tries.
+    forwards = ("switches",)
+
+    def __init__(self, backend: Backend, python: str) -> None:
+        super().__init__(backend)
+        self.options = {"python": python}
         path = os.path.expanduser(python)
         # Links are not followed: that would lead out of a virtual environment.
         program = shutil.which(os.path.join(path, "bin", "python") if os.path.isdir(path) else path)
@@ -128,8 +129,25 @@ class Foreign(Backend):
                 f"{self.name}: python={python} is not a program. Name an environment's python."
             )
         self._python = os.path.abspath(program)
-        self._found = found or self._installed()
-        self.open_shapes = backend.open_shapes
+        self._found = self._installed()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Reproducers of the first release hold pickles that have the wrapped backend as `_backend`."""
+        vars(self).update({"backend": state.get("_backend")} | state)
+
+    @property
+    def label(self) -> str:
+        return f"{self.backend.label}{',' if self.backend.options else ':'}python={self.options['python']}"
+
+    def preload(self) -> None:
+        """The backend need not be installed in this environment."""
+
+    def prepare(self) -> None:
+        """Only the other environment can check the options, which it does as it compiles."""
+
+    def sources(self) -> list[Path]:
+        home = Path(self._python).parent.parent
+        return [path for name in self.backend.modules for path in home.glob(f"lib/*/site-packages/{name}")]
 
     def compile(self, path: Path) -> Runner:
         try:
@@ -145,34 +163,16 @@ class Foreign(Backend):
     def explain(self, error: BaseException) -> Explanation:
         if isinstance(error, ChildProcessError):
             return Explanation(str(error), "crash")
-        return self._backend.explain(error)
-
-    def switches(self, path: Path) -> list[str]:
-        return self._backend.switches(path)
-
-    def without(self, switches: Sequence[str]) -> Backend:
-        return self._like(self._backend.without(switches))
-
-    def with_options(self, options: Mapping[str, str]) -> Any:
-        return self._like(self._backend.with_options(options))
-
-    @property
-    def rounding(self) -> float:
-        return self._backend.rounding
+        return self.backend.explain(error)
 
     def versions(self) -> dict[str, str | None]:  # type: ignore[override]
         # The names say where, so that a report can list them beside this environment's.
         home = Path(self._python).parent.parent.name
         return {f"{package} (in {home})": version for package, version in self._found.items()}
 
-    def _like(self, backend: Backend) -> Foreign:
-        made = Foreign(backend, self._python, self._found)
-        made.options["python"] = self.options["python"]
-        return made
-
     def _settings(self) -> dict[str, str]:
         server = "\n".join([source_of(pack), source_of(unpack), source_of(serve), "serve()"])
-        return {"python": self._python, "server": server, "source": self._backend.script()}
+        return {"python": self._python, "server": server, "source": self.backend.script()}
 
     def _installed(self) -> dict[str, str]:
         try:
@@ -185,7 +185,7 @@ class Foreign(Backend):
                 f"{self._python} does not answer as Python 3.9 or later does. Check it."
             ) from error
         versions = {}
-        for package in (*self._backend.packages, "numpy"):
+        for package in (*self.backend.packages, "numpy"):
             builds = (name for name in sorted(found) if package == "onnxruntime" and name.startswith(package))
             if (name := package if package in found else next(builds, None)) is None:
                 raise BackendError(

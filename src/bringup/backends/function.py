@@ -1,10 +1,10 @@
 """A user's own backend, as a Python function: `function(model_path, feeds)` returns the outputs."""
 
-from __future__ import annotations
-
 import base64
+import hashlib
 import importlib
 import inspect
+import os
 import re
 import traceback
 from collections.abc import Callable, Mapping
@@ -12,9 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.base import Backend, Explanation, Runner, script_of
+from bringup.backends.base import Backend, Explanation, Runner
+from bringup.backends.scripts import script_of
 from bringup.errors import BackendError
-from bringup.formats.python_file import find_function, import_file
+from bringup.user_code import find_function, import_file
 
 Function = Callable[[str, dict[str, Any]], Any]
 _SAFE_TO_PRELOAD = ("onnx", "onnxruntime", "torch")
@@ -68,6 +69,9 @@ class _UserBackend(Backend):
                     with suppress(ImportError):
                         importlib.import_module(name)
 
+    def sources(self) -> list[Path]:
+        return [self.source] if self.source and os.path.isfile(self.source) else []
+
     def explain(self, error: BaseException) -> Explanation:
         plain = super().explain(error)
         # One call both compiles and runs, so only the error's words can say which of them failed.
@@ -91,6 +95,10 @@ class FileFunction(_UserBackend):
         super().__init__()
         self.file = self.source = file.absolute()
         self._function = function
+
+    @property
+    def identity(self) -> str:
+        return f"{self.file}:{self._function}"
 
     def prepare(self) -> None:
         self._check_signature(find_function(self.file, self._function))
@@ -123,6 +131,10 @@ class LiveFunction(_UserBackend):
             getattr(function, "__qualname__", "").isidentifier() and function.__module__ != "__main__"
         )
         self._home = (file, function.__name__) if importable and Path(file).is_file() else None
+
+    @property
+    def identity(self) -> str:
+        return f"{self.name} {hashlib.sha256(self._pickled).hexdigest()}"
 
     def prepare(self) -> None:
         import cloudpickle

@@ -1,7 +1,5 @@
 """IREE, through its ONNX importer and `iree-compile`."""
 
-from __future__ import annotations
-
 import functools
 import math
 import re
@@ -11,20 +9,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.base import (
-    Backend,
-    Details,
-    Explanation,
-    Runner,
-    output_dtypes,
-    require_native,
-    script_of,
-)
+from bringup.backends.base import Backend, Details, Explanation, Runner, output_dtypes, require_native
+from bringup.backends.iree_files import IREE_RUNTIME, MODULE, PARAMETERS
 from bringup.backends.machines import Machine, machine_of
+from bringup.backends.scripts import script_of
 from bringup.errors import BackendError
 
-MODULE = "model.vmfb"
-PARAMETERS = "weights.irpa"
 _LARGE_ELEMENTS = 1 << 14
 _TARGETS = {"local-task": "llvm-cpu", "local-sync": "llvm-cpu", "cuda": "cuda", "hip": "rocm"}
 _TARGETS |= {"vulkan": "vulkan-spirv", "metal": "metal-spirv"}
@@ -41,6 +31,7 @@ _SWITCHES = {
 }
 
 
+# Reproducers hold copies of the functions that `script` names, so these follow the rule in scripts.py.
 def import_mlir(path: Path, source: str, flags: list[str]) -> None:
     from iree.compiler.tools.import_onnx import __main__ as importer
 
@@ -114,6 +105,9 @@ def _features(target: str, *flags: str) -> list[str]:
 class Iree(Backend):
     name = "iree"
     packages = ("iree-base-compiler", "iree-base-runtime")
+    modules = ("iree",)
+    extra = "iree"
+    device_runtime = IREE_RUNTIME
     known_options = ("device", "target", "triple", "cpu", "opset")
     stages = tuple(
         "importer input abi preprocessing global-optimization dispatch-creation flow stream "
@@ -132,7 +126,7 @@ class Iree(Backend):
         import iree.compiler
         import iree.runtime
 
-        if not self.options:
+        if self.options.items() <= _SWITCHES.items():  # These are known to be valid.
             return
         settings = self._settings()
         try:

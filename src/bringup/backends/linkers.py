@@ -1,13 +1,11 @@
 """Finding the C compiler that links code for another machine."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from pathlib import Path
 
-from bringup.backends.base import SetupError
 from bringup.backends.machines import Machine, this_machine
+from bringup.errors import SetupError
 
 _NDK_HOMES = ("ANDROID_NDK_HOME", "ANDROID_NDK_ROOT", "ANDROID_NDK")
 _ANDROID_LEVEL = 24

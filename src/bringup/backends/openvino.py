@@ -1,15 +1,14 @@
 """OpenVINO, through its ONNX front end."""
 
-from __future__ import annotations
-
 import io
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.base import Backend, Details, Explanation, Runner, script_of
+from bringup.backends.base import Backend, Details, Explanation, Runner
 from bringup.backends.machines import Machine, cpu_features, this_machine
+from bringup.backends.scripts import script_of
 from bringup.errors import BackendError
 
 _BLOB = "model.blob"
@@ -17,6 +16,7 @@ _ROUNDING = {"f16": 2.0**-10, "bf16": 2.0**-7}
 _SWITCHES = {"snippets": ("SNIPPETS_MODE", "DISABLE"), "low-precision": ("LP_TRANSFORMS_MODE", "NO")}
 
 
+# Reproducers hold copies of the functions that `script` names, so these follow the rule in scripts.py.
 def import_openvino() -> Any:
     import sys
 
@@ -74,7 +74,8 @@ def start_openvino(compiled: Any) -> Runner:
 
 class OpenVino(Backend):
     name = "openvino"
-    packages = ("openvino",)
+    packages = modules = ("openvino",)
+    extra = "openvino"
     known_options = ("device", "precision")
     stages = ("frontend",)
     open_shapes = "ranked"

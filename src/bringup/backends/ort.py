@@ -1,7 +1,5 @@
 """ONNX Runtime: as a backend with its optimiser on, and as the default reference with it off."""
 
-from __future__ import annotations
-
 import os
 import re
 import tempfile
@@ -11,8 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.base import Backend, Details, Explanation, Runner, script_of
+from bringup.backends.base import Backend, Details, Explanation, Runner
 from bringup.backends.machines import Machine, cpu_features, this_machine
+from bringup.backends.scripts import script_of
 from bringup.errors import BackendError
 from bringup.text import quote, suggest
 
@@ -38,6 +37,7 @@ _RULES = (
 ).split()
 
 
+# Reproducers hold copies of the functions that `script` names, so these follow the rule in scripts.py.
 def run_session(session: Any, feeds: Mapping[str, Any]) -> list[Any]:
     import ctypes
     import re
@@ -96,6 +96,8 @@ class OnnxRuntime(Backend):
     name = "ort"
     packages = ("onnxruntime",)
     known_options = ("provider", "level", "disable", "threads", "fallback")
+    modules = ("onnxruntime",)
+    draws_anew = True
     default_level = "all"
 
     def passes_through(self, key: str) -> bool:

@@ -1,25 +1,27 @@
 """Backends that take FX graphs: eager PyTorch, and any `torch.compile` backend."""
 
-from __future__ import annotations
-
 import base64
+import hashlib
 import os
+import pickle
 import re
 import traceback
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from bringup.backends.base import Backend, Explanation, Runner, source_of
+from bringup.backends.base import Backend, Explanation, Runner
+from bringup.backends.scripts import source_of
 from bringup.errors import BackendError
-from bringup.formats.python_file import find_function, import_file
 from bringup.text import suggest
+from bringup.user_code import find_function, import_file
 
 Compiled = Callable[..., Any]
 
 
-def compile_by_name(module: Any, inputs: list[Any], name: str, mode: str | None) -> Compiled:
+def compile_by_name(module: Any, inputs: list[Any], name: Any, mode: str | None) -> Compiled:
     import torch
 
     torch.compiler.reset()  # Past a few graphs Dynamo stops compiling, and would seem to agree.
@@ -32,6 +34,12 @@ def call_backend(module: Any, inputs: list[Any], backend: Any) -> Compiled:
     import torch
     from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
+    if not isinstance(module, torch.fx.GraphModule):  # A reproducer's class, which lists its calls' names.
+        names, module = module.calls, torch.fx.symbolic_trace(module)
+        calls = [node for node in module.graph.nodes if node.op.startswith("call")]
+        for node, (name, scopes) in zip(calls, names, strict=False):
+            node.name, node.meta["nn_module_stack"] = name, {scope: (scope, "") for scope in scopes}
+        module.recompile()
     with contextlib.suppress(Exception):  # Backends expect each node to know its shape.
         mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
         FakeTensorProp(module, mode).propagate(*inputs)
@@ -51,12 +59,40 @@ def call_pickled_backend(module: Any, inputs: list[Any], pickled: str) -> Compil
     return call_backend(module, inputs, pickle.loads(base64.b64decode(pickled)))
 
 
+def runner_of(
+    path: Path, compile_graph: Callable[[Any, list[Any]], Any], compile_program: Callable[[Any], Any]
+) -> Runner:
+    import onnx_ir as ir
+    import torch
+
+    from bringup.formats.pytorch.decode import tensors_for, to_graph_module
+    from bringup.formats.pytorch.tensors import to_numpy
+    from bringup.formats.pytorch.untouched import is_untouched, run_untouched
+
+    model = ir.load(path)
+    if is_untouched(model):
+        return torch.no_grad()(partial(run_untouched, model, compile_program))
+    module, compiled = to_graph_module(model), list[Compiled]()
+
+    def run(feeds: Mapping[str, Any]) -> list[Any]:
+        inputs = tensors_for(model, feeds)
+        with torch.no_grad():
+            if not compiled:
+                compiled.append(compile_graph(module, inputs))
+            results = compiled[0](*inputs)
+        results = results if isinstance(results, tuple | list) else [results]
+        return [to_numpy(torch.as_tensor(result)) for result in results]
+
+    return run
+
+
 class TorchBackend(Backend):
     """It compiles when it first sees inputs, as PyTorch's compilers do."""
 
+    takes = "fx"  # Its models hold pickles. Jobs give it only those that they made from the user's program.
     packages: ClassVar[tuple[str, ...]] = ("torch",)
-    # Set once the model is known to come from PyTorch. Its calls are pickles: never read a stranger's.
-    has_own_model = False
+    modules: ClassVar[tuple[str, ...]] = ("torch",)
+    extra = "torch"
 
     @abstractmethod
     def recipe(self) -> tuple[list[Callable[..., Any]], dict[str, Any]]:
@@ -64,30 +100,19 @@ class TorchBackend(Backend):
 
     def preload(self) -> None:
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Spinning threads would starve other workers.
-        import bringup.formats.pytorch.decode  # noqa: F401
+        import bringup.formats.pytorch.decode
+        import bringup.formats.pytorch.untouched  # noqa: F401
 
     def compile(self, path: Path) -> Runner:
-        import onnx_ir as ir
-        import torch
+        return runner_of(path, self._compile_graph, self._compile_program)
 
-        from bringup.formats.pytorch.decode import tensors_for, to_graph_module
-        from bringup.formats.pytorch.tensors import to_numpy
+    def _compile_graph(self, module: Any, inputs: list[Any]) -> Any:
+        functions, arguments = self.recipe()
+        return functions[-1](module, inputs, **arguments)
 
-        if not self.has_own_model:
-            raise BackendError(f"The backend {self.name} takes PyTorch models, in check and diagnose.")
-        model, (functions, arguments) = ir.load(path), self.recipe()
-        module, compiled = to_graph_module(model), list[Compiled]()
-
-        def run(feeds: Mapping[str, Any]) -> list[Any]:
-            inputs = tensors_for(model, feeds)
-            with torch.no_grad():
-                if not compiled:
-                    compiled.append(_compiling(functions[-1], module, inputs, arguments))
-                results = compiled[0](*inputs)
-            results = results if isinstance(results, tuple | list) else [results]
-            return [to_numpy(torch.as_tensor(result)) for result in results]
-
-        return run
+    def _compile_program(self, module: Any) -> Any:
+        """Compile the user's own module, for a backend that `takes_programs`."""
+        return self._compile_graph(module, [])
 
     def script(self) -> str:
         functions, arguments = self.recipe()
@@ -100,7 +125,7 @@ class TorchBackend(Backend):
     def explain(self, error: BaseException) -> Explanation:
         frames = traceback.extract_tb(error.__traceback__)
         inner = getattr(error, "inner_exception", None)
-        compiling = inner is not None or any(frame.name == "_compiling" for frame in frames)
+        compiling = inner is not None or any(frame.name == self._compile_graph.__name__ for frame in frames)
         error = inner or error
         first = str(error).strip().split("\n\n")[0]
         found = re.search(r"\berror: (.*)", str(error))
@@ -110,33 +135,40 @@ class TorchBackend(Backend):
         return Explanation(headline, kind, operator[0] if operator else "")
 
 
-def _compiling(
-    function: Callable[..., Any], module: Any, inputs: list[Any], arguments: dict[str, Any]
-) -> Any:
-    """An error with this on its stack is a compile error."""
-    return function(module, inputs, **arguments)
+def keep_eager(module: Any, inputs: list[Any]) -> Any:
+    return module
 
 
 class Eager(TorchBackend):
     name = "eager"
-    noise: float | None = None  # If set, results are shaken by rounding-sized noise, and by this much more.
+    takes_programs = draws_anew = is_stock = True
 
     def recipe(self) -> tuple[list[Callable[..., Any]], dict[str, Any]]:
-        from bringup.formats.pytorch.eager import run_eagerly
+        return [keep_eager], {}
 
-        return [run_eagerly], {"noise": self.noise}
+    def compile(self, path: Path) -> Runner:
+        import onnx_ir as ir
 
-    def script(self) -> str:
-        return "def compile_model(module, inputs):\n    return module"
+        from bringup.formats.pytorch import NOISE
+        from bringup.formats.pytorch.eager import EagerMode
 
-    @property
-    def is_stock(self) -> bool:
-        return True
+        noise = ir.load(path).metadata_props.get(NOISE)
+        mode = EagerMode(None if noise is None else float(noise))
+
+        def compile_model(module: Any) -> Compiled:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                with mode:
+                    return module(*args, **kwargs)
+
+            return call
+
+        return runner_of(path, lambda module, _: compile_model(module), compile_model)
 
 
 class Inductor(TorchBackend):
     name = "inductor"
     known_options = ("mode",)
+    takes_programs = is_stock = True
 
     def preload(self) -> None:
         super().preload()
@@ -155,13 +187,11 @@ class Inductor(TorchBackend):
     def recipe(self) -> tuple[list[Callable[..., Any]], dict[str, Any]]:
         return [compile_by_name], {"name": "inductor", "mode": self.options.get("mode")}
 
-    @property
-    def is_stock(self) -> bool:
-        return True
-
 
 class Fx(TorchBackend):
     """Any `torch.compile` backend: a registered name, `FILE.py:FUNCTION`, or a function."""
+
+    takes_programs = True
 
     def __init__(self, spec: str | Callable[..., Any]) -> None:
         self._file = self._pickled = None
@@ -199,3 +229,23 @@ class Fx(TorchBackend):
                 "name": self._name,
             }
         return [compile_by_name], {"name": self._name, "mode": None}
+
+    def sources(self) -> list[Path]:
+        return [*super().sources(), *([self._file] if self._file else [])]
+
+    @property
+    def identity(self) -> str:
+        return f"fx:{self._file or ''}:{self._name} {hashlib.sha256(self._pickled or b'').hexdigest()}"
+
+    def function(self) -> Any:
+        """Return the backend as `torch.compile` would call it."""
+        import torch
+
+        if self._pickled:
+            return pickle.loads(self._pickled)
+        return (
+            find_function(self._file, self._name) if self._file else torch._dynamo.lookup_backend(self._name)
+        )
+
+    def _compile_program(self, module: Any) -> Any:
+        return compile_by_name(module, [], self.function(), None)

@@ -1,10 +1,7 @@
 """Turning what a user calls a backend into one."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 from bringup.backends.base import Backend
@@ -14,7 +11,7 @@ from bringup.backends.function import FileFunction, Function, LiveFunction
 from bringup.backends.iree import Iree
 from bringup.backends.openvino import OpenVino
 from bringup.backends.ort import OnnxRuntime, Reference
-from bringup.backends.pytorch import Eager, Fx, Inductor, TorchBackend
+from bringup.backends.pytorch import Eager, Fx, Inductor
 from bringup.backends.torch_mlir import TorchMlir
 from bringup.backends.tvm import Tvm
 from bringup.errors import BackendError, BringupError
@@ -29,20 +26,15 @@ BUILT_IN: dict[str, type[Backend]] = {
 BackendSpec = str | Backend | Function
 
 
-@dataclass(frozen=True)
-class BackendInfo:
-    name: str
-    installed: bool
-    version: str | None
-    options: tuple[str, ...]
-    install: str | None  # The command that installs it, if it is missing.
-
-
 def install_command(backend: type[Backend]) -> str:
     # pip takes the extra from the bringup that is installed, wherever that came from.
-    extra = backend.name if backend.name in ("tvm", "iree", "openvino") else ""
-    extra = "torch" if issubclass(backend, TorchBackend) else extra
-    return f"pip install 'bringup[{extra}]'" if extra else f"pip install {' '.join(backend.packages)}"
+    needs = f"'bringup[{backend.extra}]'" if backend.extra else " ".join(backend.packages)
+    return f"pip install {needs}"
+
+
+def is_built_in(backend: Backend) -> bool:
+    """Say whether a backend's label opens it again, as that of someone's subclass would not."""
+    return type(backend) in BUILT_IN.values()
 
 
 def resolve(spec: BackendSpec) -> Backend:
@@ -55,7 +47,7 @@ def resolve(spec: BackendSpec) -> Backend:
     name, _, settings = spec.partition(":")
     if name in BUILT_IN or name == "fx":
         backend = BUILT_IN.get(name, Fx)
-        if not issubclass(backend, TorchBackend) and "python" in (options := parse_options(settings)):
+        if backend.takes == "onnx" and "python" in (options := parse_options(settings)):
             python = options.pop("python")
             return Foreign(backend(options), python)
         if None in backend.versions().values():
@@ -73,7 +65,7 @@ def resolve(spec: BackendSpec) -> Backend:
 def parse_options(text: str) -> dict[str, str]:
     """Read `key=value,key=value`. A comma that no `key=` follows is part of the value."""
     options = {}
-    for item in re.split(r",\s*(?=[\w.-]+=)", text) if text else ():
+    for item in filter(None, re.split(r",\s*(?=[\w.-]+=)", text)):
         key, equals, value = item.partition("=")
         if not equals or not key:
             raise BackendError(f"The backend option {quote(item)} has no value. Write it as key=value.")

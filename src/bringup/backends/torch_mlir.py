@@ -1,7 +1,5 @@
 """torch-mlir: FX to linalg-on-tensors, which IREE compiles and runs."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -55,6 +53,7 @@ def compile_torch_mlir(module: Any, inputs: list[Any], flags: list[str]) -> Comp
 class TorchMlir(TorchBackend):
     name = "torch-mlir"
     packages = ("torch-mlir", "torch", *Iree.packages)
+    modules = ("torch_mlir", "torch", *Iree.modules)
 
     def passes_through(self, key: str) -> bool:
         return key.startswith("iree-")

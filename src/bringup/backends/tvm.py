@@ -1,7 +1,5 @@
 """Apache TVM, through its Relax importer."""
 
-from __future__ import annotations
-
 import json
 import shutil
 import sys
@@ -10,11 +8,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.base import Backend, Details, Explanation, Runner, SetupError, require_native, script_of
+from bringup.backends.base import Backend, Details, Explanation, Runner, require_native
 from bringup.backends.linkers import find_compiler
 from bringup.backends.machines import Machine, machine_of
-from bringup.backends.tvm_files import LIBRARY, read_weights, take_weights, write_weights
-from bringup.errors import BackendError
+from bringup.backends.scripts import script_of
+from bringup.backends.tvm_files import (
+    LIBRARY,
+    TVM_RUNTIME,
+    from_tvm,
+    read_weights,
+    take_weights,
+    write_weights,
+)
+from bringup.errors import BackendError, SetupError
 from bringup.text import quote
 
 # The passes that a build can do without.
@@ -26,6 +32,7 @@ _OPTIONAL_PASSES = (
 ).split()
 
 
+# Reproducers hold copies of the functions that `script` names, so these follow the rule in scripts.py.
 def import_relax(model: Any) -> Any:
     from tvm import relax
     from tvm.relax.frontend.onnx import from_onnx
@@ -44,19 +51,6 @@ def build_tvm(model: Any, target: Any, pipeline: str, disable: list[str], watch:
             with target:
                 module = relax.get_pipeline(pipeline)(module)
         return tvm.compile(module, target=target)
-
-
-def from_tvm(result: Any, dtypes: list[Any]) -> list[Any]:
-    import numpy as np
-
-    def to_numpy(value: Any, dtype: Any) -> Any:
-        if hasattr(value, "numpy"):
-            return value.numpy()
-        if isinstance(dtype, list):  # A sequence.
-            return [to_numpy(item, dtype[0]) for item in value]
-        return np.array(value, dtype)  # Values that come from a shape are plain numbers, with no dtype.
-
-    return list(map(to_numpy, result if len(dtypes) > 1 else [result], dtypes))
 
 
 def declared_dtype(kind: Any) -> Any:
@@ -104,6 +98,9 @@ _SCRIPT = (import_relax, build_tvm, from_tvm, declared_dtype, start_tvm, compile
 class Tvm(Backend):
     name = "tvm"
     packages = ("apache-tvm", "apache-tvm-ffi")
+    modules = ("tvm", "tvm_ffi")
+    extra = "tvm"
+    device_runtime = TVM_RUNTIME
     known_options = ("target", "triple", "cpu", "cc", "pipeline", "disable")
     stages = ("importer",)
     open_shapes = "proven"

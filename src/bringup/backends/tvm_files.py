@@ -1,12 +1,12 @@
-"""TVM's saved form: a shared library, and large weights beside it that go in as further arguments."""
+"""TVM's saved form, a shared library with large weights beside it, and running that on a device."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
+import importlib.metadata
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from bringup.backends.base import Details
+from bringup.backends.base import Details, DeviceProgram, DeviceRuntime
 
 LIBRARY = "model.so"
 WEIGHTS = "weights.npz"
@@ -44,3 +44,60 @@ def read_weights(folder: Path, details: Details) -> list[Any]:
         return []
     with np.load(folder / WEIGHTS) as saved:
         return [saved[f"arr_{index}"] for index in range(len(details["weights"]))]
+
+
+def from_tvm(result: Any, dtypes: list[Any]) -> list[Any]:
+    import numpy as np
+
+    def to_numpy(value: Any, dtype: Any) -> Any:
+        if hasattr(value, "numpy"):
+            return value.numpy()
+        if isinstance(dtype, list):  # A sequence.
+            return [to_numpy(item, dtype[0]) for item in value]
+        return np.array(value, dtype)  # Values that come from a shape are plain numbers, with no dtype.
+
+    return list(map(to_numpy, result if len(dtypes) > 1 else [result], dtypes))
+
+
+def _run_on_device(
+    program: DeviceProgram, folder: Path, details: Details, inputs: Sequence[Any]
+) -> list[Any]:
+    import numpy as np
+
+    weights = read_weights(folder, details)
+    files = [f"in-{index}" for index in range(len(inputs))]
+    files += [program.place(f"w{index}", weight) for index, weight in enumerate(weights)]
+    arguments = [
+        f"{array.dtype.name}:{','.join(map(str, array.shape))}:{file}"
+        for array, file in zip([*inputs, *weights], files, strict=True)
+    ]
+    program.run([f"./{program.place(LIBRARY)}", str(int(details["device_type"])), *arguments])
+    lines = enumerate(program.fetch("outputs").decode().splitlines())
+
+    def read() -> Any:
+        index, line = next(lines)
+        kind, *sizes = line.split()
+        if kind == "list":
+            return [read() for _ in range(int(sizes[0]))]
+        array = np.frombuffer(program.fetch(f"out-{index}"), kind.removeprefix("number:"))
+        array = array.reshape(list(map(int, sizes))).copy()
+        return array.tolist() if kind.startswith("number:") else SimpleNamespace(numpy=lambda: array)
+
+    return from_tvm(read(), details["outputs"])
+
+
+def _build_flags(folder: Path) -> list[str]:
+    headers = importlib.metadata.distribution("apache-tvm-ffi").locate_file("tvm_ffi/include")
+    # Nothing calls libtvm_runtime by name: it registers its functions as it loads.
+    return [f"-I{headers}", f"-L{folder}", "-Wl,--no-as-needed,-rpath,$ORIGIN", "-ltvm_runtime", "-ltvm_ffi"]
+
+
+TVM_RUNTIME = DeviceRuntime(
+    "tvm",
+    "tvm-run",
+    {"apache-tvm": "tvm/lib/libtvm_runtime.so", "apache-tvm-ffi": "tvm_ffi/lib/libtvm_ffi.so"},
+    _run_on_device,
+    source=Path(__file__).with_name("tvm_run.cc"),
+    flags=_build_flags,
+    speaks_rpc=True,
+)

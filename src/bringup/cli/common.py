@@ -1,7 +1,5 @@
 """Options that commands share. Nothing heavy is imported here, so that `--help` is quick."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar

@@ -1,7 +1,5 @@
 """The entry point: the list of commands, and how each kind of error ends the process."""
 
-from __future__ import annotations
-
 import gc
 import importlib
 import os

@@ -58,7 +58,7 @@ def offload(models: tuple[str, ...], rejected: bool, form: str, as_json: bool, *
         raise click.UsageError(f"--format {form} prints only the table. Leave out --json and --rejected.")
     from bringup.jobs.offload import offload as run
     from bringup.report.console import Screen
-    from bringup.report.placements import print_closing, print_offload, to_csv, to_markdown
+    from bringup.report.placements import offload_csv, print_closing, print_offload, to_markdown
 
     result = run(models, **options)
     if as_json:
@@ -66,6 +66,6 @@ def offload(models: tuple[str, ...], rejected: bool, form: str, as_json: bool, *
     elif form == "table":
         print_offload(result, rejected)
     else:
-        click.echo(to_csv(result) if form == "csv" else to_markdown(result), nl=False)
+        click.echo(offload_csv(result) if form == "csv" else to_markdown(result), nl=False)
         print_closing(Screen(stderr=True), result)
     return 1 if result.check is not None and result.check.verdict == "fail" else 0

@@ -55,12 +55,13 @@ def run(model: str, backend: str, as_json: bool, **options: Any) -> int:
     Example:
       bringup run model.onnx -b tvm --inputs sample.npz -o outputs.npz
     """
+    from bringup.errors import RunError
     from bringup.jobs.run import run as execute
-    from bringup.jobs.session import RunError
     from bringup.report.console import Screen
     from bringup.report.models import print_run, run_summary
     from bringup.report.progress import show_progress
-    from bringup.report.simulation import SimulatedRun, print_simulation
+    from bringup.report.simulation import print_simulation
+    from bringup.results.simulation import SimulatedRun
 
     unnamed = click.get_current_context().get_parameter_source("backend") is ParameterSource.DEFAULT
     try:

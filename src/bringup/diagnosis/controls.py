@@ -1,72 +1,60 @@
 """Trying a backend on trivial models. One that fails them all would make any node look guilty."""
 
-from __future__ import annotations
+from collections.abc import Iterator
 
 import numpy as np
 
-from bringup.backends.pytorch import TorchBackend
-from bringup.diagnosis.case import Case
-from bringup.diagnosis.judge import Judge
+from bringup.comparison.oracle import Oracle
+from bringup.comparison.outputs import failure_of_run
+from bringup.comparison.runner import RunOptions
 from bringup.errors import UndecidedError
-from bringup.graph.load import from_text
 from bringup.search.failure import Failure, is_fault
 from bringup.values.arrays import Array
+from bringup.values.case import Case, named
 
-_OPERATIONS = {
-    "Mul(a, b)": np.multiply,
-    "Add(a, b)": np.add,
-    "Sub(a, b)": np.subtract,
-    "Relu(a)": lambda a, _: np.maximum(a, 0),
-    "Identity(a)": lambda a, _: a,
-}
-_NARROW = (2.0**-10, 2.0**-7)  # The steps of float16 and bfloat16.
+_OPERATORS = {"Mul": 2, "Add": 2, "Sub": 2, "Relu": 1, "Identity": 1}  # With their numbers of inputs.
+_LOW_PRECISION = (2.0**-10, 2.0**-7)  # The steps of float16 and bfloat16.
 
 
-def _case(operation: str, judge: Judge) -> Case:
+def _controls(oracle: Oracle) -> Iterator[Case]:
     a, b = np.random.default_rng(0).uniform(1, 2, (2, 8, 8)).astype(np.float32)
-    feeds = {name: array for name, array in (("a", a), ("b", -b / 3)) if name in operation.partition("(")[2]}
-    if isinstance(judge.lab.backend.backend, TorchBackend):
-        from bringup.formats.pytorch.encode import one_call
-
-        model = one_call(operation.partition("(")[0].lower().replace("identity", "clone"), feeds)
-    else:
-        inputs = ", ".join(f"float[8,8] {name}" for name in feeds)
-        header = '<ir_version: 8, opset_import: ["" : 17]>'
-        model = from_text(f"{header} control ({inputs}) => (float[8,8] y) {{ [control] y = {operation} }}")
-    return Case(model, feeds, {"y": _OPERATIONS[operation](a, -b / 3)})  # type: ignore[operator]
+    b = -b / 3
+    answers = {"Mul": a * b, "Add": a + b, "Sub": a - b, "Relu": a, "Identity": a}
+    for operator, count in _OPERATORS.items():
+        feeds = {"a": a, "b": b} if count == 2 else {"a": a}
+        yield Case(oracle.graph.dialect.control([operator], feeds), feeds, {"y0": answers[operator]})
 
 
-def calibrate(judge: Judge) -> float:
-    """Return the step of the narrow type that the backend computes float32 in, or 0 if it does not.
+def calibrate(oracle: Oracle) -> float:
+    """Return the step of the type that the backend computes float32 in, or 0 if that is float32.
 
     Raises if the backend fails on every control. Lacking an operator does not count.
     """
     steps: list[float] = []
-    for operation in _OPERATIONS:
-        case = _case(operation, judge)
-        reply = judge.lab.run(case.model, [case.feeds])
-        if reply.trouble:
-            failure: Failure | None = judge.of_trouble(reply.trouble)
-        elif step := _step(reply.results[0][0], case.expected["y"]):
+    for case in _controls(oracle):
+        reply = oracle.runner.run(case.model, [case.feeds], RunOptions(oracle.settings.variant))
+        if reply.failure:
+            failure: Failure | None = failure_of_run(reply.failure, ())
+        elif step := _step(reply.results[0][0], case.expected["y0"]):
             steps.append(step)
-            if len(steps) == 3:
+            if len(steps) == 3:  # One operator that is a little off could be a fault. Three are a type.
                 return max(steps)
             continue
         else:
-            failure = judge.of_outputs(case, {"y": reply.results[0][0]})
+            failure = oracle.weigh(case, named(case.model, reply.results[0]))
         if failure is None or failure.kind in ("drift", "unsupported"):
             return 0.0
     if steps:
         return 0.0
     raise UndecidedError(
-        "The backend also fails on every one-node model tried (Mul, Add, Sub, Relu, Identity), so no node is "
+        f"The backend also fails on every one-node model tried ({', '.join(_OPERATORS)}), so no node is "
         f"to blame. Check that it runs the model that it is given. ({failure and failure.message})"
     )
 
 
-def require_steadiness(judge: Judge) -> None:
+def require_steadiness(oracle: Oracle) -> None:
     """Raise if the backend fails now and then on any model, which retries would pin on some node."""
-    if all(is_fault(judge.judge(_case(operation, judge))) for operation in _OPERATIONS):
+    if all(is_fault(oracle.judge(case)) for case in _controls(oracle)):
         raise UndecidedError(
             "The backend fails now and then even on one-node models, so no node is to blame."
         )
@@ -78,6 +66,6 @@ def _step(actual: object, expected: Array) -> float:
     error = actual / expected - 1
     largest = float(np.abs(error).max())
     # Rounding errs both ways. An error that leans to one side is a fault.
-    if not largest > _NARROW[0] / 16 or abs(float(error.mean())) > largest / 4:
+    if not largest > _LOW_PRECISION[0] / 16 or abs(float(error.mean())) > largest / 4:
         return 0.0
-    return next((step for step in _NARROW if largest <= 2 * step), 0.0)
+    return next((step for step in _LOW_PRECISION if largest <= 2 * step), 0.0)

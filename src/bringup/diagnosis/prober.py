@@ -1,20 +1,20 @@
-"""Probing sets of a program's nodes, each set only once."""
+"""Probing sets of a program's nodes, each set only once under the same settings."""
 
 from __future__ import annotations
 
-import copy
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from bringup.diagnosis.judge import DIRT, Judge
-from bringup.diagnosis.onnx_program import OnnxProgram
-from bringup.runtime.messages import COMPILE
+from bringup.comparison.oracle import Oracle, ProbeSettings
+from bringup.diagnosis.program import GraphProgram
+from bringup.graph.walk import name_of
 from bringup.search.failure import Failure
 from bringup.search.program import Nodes
 from bringup.values.arrays import size_in_bytes
+from bringup.workers.messages import COMPILE
+from bringup.workers.threads import in_parallel
 
 _LOG = logging.getLogger("bringup.search")
 _SCREEN_NODES = 1000
@@ -22,88 +22,72 @@ _SCREEN_BYTES = 1 << 27
 _SCREEN_SPLITS = 2
 _FEW_SUSPECTS = 3  # Each gets a probe of its own anyway, which is cheaper than noise on the whole batch.
 
-T = TypeVar("T")
-R = TypeVar("R")
 
-
+@dataclass(frozen=True)
 class CutProber:
-    def __init__(self, program: OnnxProgram, judge: Judge) -> None:
-        self.program = program
-        self.judge = judge
-        self._known: dict[tuple[Nodes, str], Failure | None] = {}
-        self._started: dict[Nodes, Callable[[], Failure | None]] = {}
+    program: GraphProgram
+    oracle: Oracle
+    # By the nodes, the settings, and the stage at which the compile was stopped.
+    known: dict[tuple[Nodes, ProbeSettings, str], Failure | None] = field(default_factory=dict)
 
-    def forget(self) -> None:
-        self._known.clear()
-        self._started.clear()
-
-    def expect(self, nodes: Nodes) -> None:
-        if self.judge.lab.jobs > 1 and (nodes, "") not in self._known and self.judge.attempts == 1:
-            # A copy, since the examiner changes the judge's settings as it works.
-            judge = copy.copy(self.judge)
-            self._started[nodes] = judge.lab.start(partial(judge.judge, self.program.cut([nodes])))
+    def using(self, **changes: Any) -> CutProber:
+        return replace(self, oracle=self.oracle.using(**changes))
 
     def probe(self, nodes: Nodes, like: Failure | None = None) -> Failure | None:
-        if nodes in self._started:
-            self._known[nodes, ""] = self._started.pop(nodes)()
-        stage = like.stage if like and (nodes, "") not in self._known else ""
-        if (nodes, stage) not in self._known:
-            failure = self._known[nodes, stage] = self.judge.judge(self.program.cut([nodes]), stage)
+        whole = nodes, self.oracle.settings, ""
+        key = (nodes, self.oracle.settings, like.stage) if like and whole not in self.known else whole
+        if key not in self.known:
+            failure = self.known[key] = self.oracle.judge(self.program.cut([nodes]), like)
             if failure:  # A whole probe would have ended there too.
-                self._known[nodes, ""] = failure
+                self.known[whole] = failure
             _LOG.debug("%d nodes from %d: %s", len(nodes), min(nodes), failure and failure.message[:80])
-        return self._known[nodes, stage]
+        return self.known[key]
+
+    def probe_each(self, groups: Sequence[Nodes], like: Failure | None = None) -> list[Failure | None]:
+        return in_parallel(lambda group: self.probe(group, like), groups, self.oracle.runner.jobs)
+
+    def expect(self, nodes: Nodes) -> None:
+        if self.oracle.runner.jobs > 1 and (nodes, self.oracle.settings, "") not in self.known:
+            self.oracle.prefetch(self.program.cut([nodes]))
 
     def earliest(self, nodes: Nodes, failure: Failure) -> Failure:
-        stages = self.judge.lab.backend.backend.stages
+        stages = self.oracle.backend.stages
         if failure.stage != COMPILE or len(stages) < 2:
             return failure
         # Lowering from ONNX is where most errors are, and takes a tenth of a compile.
-        early = self.judge.judge(self.program.cut([nodes]), stages[1])
+        early = self.oracle.judge(self.program.cut([nodes]), replace(failure, stage=stages[1]))
         return early if early and failure.matches(early) else failure
 
-    def probe_each(self, groups: Sequence[Nodes], like: Failure | None = None) -> list[Failure | None]:
-        return self._map(lambda group: self.probe(group, like), groups)
-
-    def _map(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        if self.judge.lab.jobs == 1 or len(items) < 2:
-            return list(map(work, items))
-        threads = ThreadPoolExecutor(self.judge.lab.jobs)
-        try:
-            return list(threads.map(work, items))
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)  # After Ctrl-C, closing the pools ends them.
-
     def screen(self, groups: Sequence[Nodes]) -> list[Nodes]:
-        # Shape arithmetic with nothing round it is not what the compiler saw.
-        groups = [group for group in groups if not all(map(self.program.is_foldable, group))]
-        found = self._map(lambda batch: self._screen(batch, _SCREEN_SPLITS), list(self._batches(groups)))
+        # In the model, a compiler folds shape arithmetic away. Cut out, it would be compiled and run.
+        batches = self._batches([group for group in groups if not all(map(self.program.is_foldable, group))])
+        found = in_parallel(self._screen, list(batches), self.oracle.runner.jobs)
         return [group for suspects in found for group in suspects]
 
-    def _screen(self, groups: Sequence[Nodes], splits: int) -> list[Nodes]:
-        failure = self.judge.judge_once(self.program.cut(groups), DIRT[0], trust=_FEW_SUSPECTS)
+    def _screen(self, groups: Sequence[Nodes], splits: int = _SCREEN_SPLITS) -> list[Nodes]:
+        failure = self.oracle.judge_once(self.program.cut(groups), unweighed=_FEW_SUSPECTS)
         if failure is None or failure.kind == "drift":
             return []
         if failure.is_silent:
             suspects = self.program.suspects(failure)
             return [group for group in groups if not group.isdisjoint(suspects)]
+        # An error in one group hides the answers of all. Screening is only a short cut, so it soon gives up.
         if not splits or len(groups) == 1 or failure.kind == "hang":
             return []
         half = len(groups) // 2
         return self._screen(groups[:half], splits - 1) + self._screen(groups[half:], splits - 1)
 
     def _batches(self, groups: Sequence[Nodes]) -> Iterator[list[Nodes]]:
+        """A large screen is halved so that two workers can share it. One does the same, for equal results."""
         values = self.program.recording.values
+        most = min(_SCREEN_NODES, max(_SCREEN_NODES // 10, (sum(map(len, groups)) + 1) // 2))
         batch: list[Nodes] = []
         nodes = size = 0
-        # Two halves can compile at once. They are the same for any number of jobs.
-        most = min(_SCREEN_NODES, max(_SCREEN_NODES // 10, (sum(map(len, groups)) + 1) // 2))
         for group in groups:
             batch.append(group)
             nodes += len(group)
-            size += size_in_bytes(
-                {"": [values.get(v.name or "") for n in group for v in self.program.writes(n)]}
-            )
+            written = [name_of(value) for node in group for value in self.program.writes(node)]
+            size += size_in_bytes({name: values.get(name) for name in written})
             if nodes >= most or size >= _SCREEN_BYTES:
                 yield batch
                 batch, nodes, size = [], 0, 0

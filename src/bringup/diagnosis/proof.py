@@ -1,82 +1,112 @@
-"""Proving a fault: it must fail again in fresh processes, the last time through its own `repro.py`."""
+"""From a vetted suspect to a fault: shrink it, and see it fail through its own `repro.py`."""
 
-from __future__ import annotations
+import itertools
+from dataclasses import replace
+from functools import partial
 
-import math
-from dataclasses import dataclass, replace
-from pathlib import Path
-
-from bringup.backends.base import Backend
-from bringup.diagnosis.case import Case
-from bringup.diagnosis.issue_text import without_paths
-from bringup.diagnosis.judge import DIRT, Judge
-from bringup.diagnosis.reproducer import anonymous
-from bringup.files import atomic_write
+from bringup.comparison.oracle import Oracle
+from bringup.comparison.outputs import failure_of_run
+from bringup.diagnosis.blame import Blame, blame_pass
+from bringup.diagnosis.evidence import evidence_of
+from bringup.diagnosis.findings import BestSoFar, Findings
+from bringup.diagnosis.reproducer import FLAKY_RUNS, ReproducerDraft, Reproducers, folder_name
+from bringup.diagnosis.shrink import shrink_tensors
+from bringup.diagnosis.steadiness import Steadiness
+from bringup.diagnosis.vetting import Suspect
+from bringup.graph.origins import origin_of
+from bringup.results.verdicts import Fault
 from bringup.search.failure import Failure
+from bringup.text import quote, without_paths
+from bringup.values.case import Case
+from bringup.workers import calls
+from bringup.workers.threads import in_background
 
-_REPEATS = 6
-_REPEAT_SECONDS = 0.1  # Quick backends are asked more often, which costs them nothing.
-_HANG_PATIENCE = 1.5
-
-
-@dataclass(frozen=True)
-class Steadiness:
-    rate: float  # The share of tries that failed.
-    flaky: bool
-    detail: str = ""  # The whole error of a try that failed.
+_FLAKY = "This fault is flaky: its result changes from run to run, as when uninitialised memory is read."
+_HANG_PATIENCE = 1.5  # Times the limit. It must outlast the script's own wait, which is the limit.
 
 
-def steadiness(judge: Judge, case: Case, failure: Failure) -> Steadiness:
-    """Try a failing case again, on different garbage in memory."""
-    if failure.kind == "hang":
-        return Steadiness(1.0, False)
-    results: list[Failure | None] = []
-    start = judge.lab.spent()
-    while not results or _try_again(results, failure, judge.lab.spent() - start, judge.attempts):
-        results.append(judge.judge_once(case, DIRT[(len(results) + 1) % 2], fresh=not results))
-    again = [result for result in results if result is not None and failure.matches(result)]
-    varies = any(not _same_error(failure, result) for result in again)
-    flaky = varies or len(again) < len(results)
-    return Steadiness(len(again) / len(results), flaky, again[0].detail if again else "")
+def prove(suspect: Suspect, reproducers: Reproducers, findings: Findings) -> Fault | None:
+    """Return the fault, with its reproducer on disk; or None if no reproducer fails."""
+    oracle, probes_to_locate = suspect.prober.oracle, suspect.prober.oracle.runner.probes
+    assert suspect.case is not None
+
+    def keep(smaller: Case, failure: Failure) -> None:
+        findings.narrow(BestSoFar(suspect.prober.program, suspect.nodes, failure, smaller), "Shrinking")
+
+    keep(suspect.case, suspect.failure)
+    cases = [shrink_tensors(oracle, suspect.case, suspect.failure, keep)]
+    findings.begin("Proving")
+    flakiness = [suspect.steadiness.flaky]
+    if suspect.failure.kind != "hang":  # There, each further try would cost a whole time limit.
+        if cases[0][0] is not suspect.case:
+            cases.append((suspect.case, suspect.failure))
+        if not suspect.steadiness.flaky:  # It may have failed only on the garbage that probes put in memory.
+            flakiness.append(True)
+    for flaky, (case, failure) in itertools.product(flakiness, cases):
+        if fault := _reproduced(suspect, case, failure, flaky, reproducers, len(findings.faults) + 1):
+            return replace(fault, probes_to_locate=probes_to_locate)
+    return None
 
 
-def _try_again(results: list[Failure | None], failure: Failure, seconds: float, attempts: int) -> bool:
-    if attempts > 4 or not all(map(failure.matches, results)):
-        return len(results) < 5 * _REPEATS  # Enough to estimate how often it fails.
-    return len(results) < _REPEATS and seconds < _REPEAT_SECONDS
+def _reproduced(
+    suspect: Suspect, case: Case, failure: Failure, flaky: bool, reproducers: Reproducers, number: int
+) -> Fault | None:
+    program, oracle = suspect.prober.program, suspect.prober.oracle
+    ops = program.ops(suspect.guilty)
+    with reproducers.draft(oracle, case, failure, flaky) as draft:
+        blaming = partial(blame_pass, oracle, case, failure)
+        # A second worker can look for the pass while the script runs.
+        blamed = in_background(blaming).result if oracle.runner.jobs > 1 and not flaky else blaming
+        if not script_fails(oracle, draft, failure, flaky):
+            return None
+        blame = Blame(_FLAKY) if flaky else blamed()
+        failure = _as_proved(failure, oracle.time_limit(case), suspect.steadiness)
+        if oracle.backend.can("own_form"):
+            draft.add(oracle.call(calls.own_form, draft.case, failure) or {})
+        folder = draft.publish(folder_name(number, ops), failure, blame.sentence, ops)
+    message = without_paths(failure.message)
+    if suspect.is_at_constant:
+        message += f" (raised at the Constant node {quote(failure.culprit)}, not at its reader)"
+    if suspect.readers:
+        message += " (it needs a reader, of any operator; the reproducer keeps the model's)"
+    origins = tuple(filter(None, map(origin_of, program.members(suspect.guilty))))
+    assert failure.kind != "drift"
+    return Fault(
+        kind=failure.kind,
+        nodes=program.names(suspect.guilty),
+        ops=ops,
+        also_at=(),
+        reproducer=folder,
+        message=message,
+        flaky=flaky,
+        passes=blame.passes,
+        cured_by=blame.cured_by,
+        source=origins[0].source if origins else None,
+        module=origins[0].module if origins else None,
+        origins=origins,
+        evidence=evidence_of(program, suspect.guilty, suspect.failure, case, failure),
+    )
 
 
-def _same_error(a: Failure, b: Failure) -> bool:
-    if not a.differences or not b.differences:
-        return True
-    return math.isclose(a.differences[0].max_error, b.differences[0].max_error, rel_tol=0.01)
-
-
-def script_fails(judge: Judge, folder: Path, case: Case, failure: Failure, flaky: bool) -> bool:
+def script_fails(oracle: Oracle, draft: ReproducerDraft, failure: Failure, flaky: bool) -> bool:
     """Run the reproducer's script in a fresh process, and say whether it fails as reported."""
-    lab = judge.lab
-    patience = _HANG_PATIENCE if failure.kind == "hang" else 50 if flaky else 2
-    reply = lab.run_script(folder / "repro.py", case, patience * lab.limit(case.model, [case.feeds]))
-    if reply.trouble is None:
+    patience = _HANG_PATIENCE if failure.kind == "hang" else FLAKY_RUNS if flaky else 2
+    reply = oracle.runner.run_script(
+        draft.folder / "repro.py", patience * oracle.time_limit(draft.case), oracle.settings.variant
+    )
+    if reply.failure is None:
         return failure.is_silent and reply.results == [1]
-    again = judge.of_trouble(reply.trouble)
+    again = failure_of_run(reply.failure, oracle.graph.words)
     if failure.kind in ("crash", "hang"):
         return again.kind == failure.kind
-    # The script compiles and runs in one go, and its lines have other numbers.
-    return not failure.is_silent and again.signature.partition("|")[2] == failure.signature.partition("|")[2]
+    # The script compiles and runs in one go, and its lines have other numbers, so only the words can match.
+    return not failure.is_silent and again.words == failure.words
 
 
-def as_proved(judge: Judge, case: Case, failure: Failure, steady: Steadiness) -> Failure:
+def _as_proved(failure: Failure, limit: float, steadiness: Steadiness) -> Failure:
     """Word a failure by its proof. The search's own probes wait less, and leave a crash's frames unnamed."""
     if failure.kind == "hang":
-        return replace(failure, message=f"No result within {judge.lab.limit(case.model, [case.feeds]):.3g} s")
-    return replace(failure, detail=steady.detail) if failure.kind == "crash" and steady.detail else failure
-
-
-def add_own_form(judge: Judge, folder: Path, case: Case) -> None:
-    """Add the compiler's import of the model, if it has one and gets that far."""
-    if type(judge.lab.backend.backend).own_form is Backend.own_form:
-        return
-    for name, form in (judge.lab.ask("own_form", anonymous(case).model) or {}).items():
-        with atomic_write(folder / name) as file:
-            file.write(form if isinstance(form, bytes) else without_paths(form).encode())
+        return replace(failure, message=f"No result within {limit:.3g} s")
+    return (
+        replace(failure, detail=steadiness.detail or failure.detail) if failure.kind == "crash" else failure
+    )

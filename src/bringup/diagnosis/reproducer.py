@@ -1,91 +1,94 @@
-"""Reproducer folders: writing them whole or not at all, and clearing those of an earlier run."""
-
-from __future__ import annotations
+"""Reproducer folders. Each is written whole or not at all."""
 
 import json
 import re
-import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
 
-from bringup.diagnosis.case import Case
-from bringup.diagnosis.issue_text import issue_text, without_paths
-from bringup.diagnosis.judge import Judge
-from bringup.diagnosis.repro_script import repro_script
-from bringup.errors import UsageError
-from bringup.files import refuse_overwrite, write_text
-from bringup.formats.pytorch import LAYOUT, is_fx
+from bringup.backends.base import NO_TELEMETRY
+from bringup.comparison.oracle import Oracle
+from bringup.diagnosis.issue import issue_text
+from bringup.formats.dialect import ScriptPlan
 from bringup.graph.copy import copy_model
-from bringup.graph.save import MAX_INLINE_BYTES, save, weight_bytes
 from bringup.graph.walk import name_of, nested_nodes, operations, subgraphs
+from bringup.output import OutputFolder, atomic_write, write_text
 from bringup.search.failure import Failure
+from bringup.text import without_paths
+from bringup.values.case import Case
 from bringup.values.npz import write_npz
+from bringup.workers.messages import OUT_OF_MEMORY
 
 FORMAT = 1
 MANIFEST = "fault.json"
+UNFINISHED = "unfinished"
+FLAKY_RUNS = 50
 
 
-class Reproducers:
-    def __init__(self, folder: Path, judge: Judge) -> None:
-        self.folder = folder
-        self._judge = judge
+@dataclass(frozen=True)
+class ReproducerDraft:
+    """A reproducer in a hidden folder, whose script can be run before anything is claimed of it."""
 
-    @contextmanager
-    def draft(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix=".bringup-", dir=self.folder) as hidden:
-            (draft := Path(hidden, "draft")).mkdir()
-            yield draft
+    folder: Path
+    home: Path
+    oracle: Oracle
+    case: Case
 
-    def write(self, draft: Path, case: Case, failure: Failure, flaky: bool = False) -> None:
-        lab = self._judge.lab
-        backend, reference = lab.backend.backend, lab.reference.backend
-        seconds = lab.limit(case.model, [case.feeds])
-        if is_fx(case.model):
-            from bringup.diagnosis.fx_script import write_fx
+    def add(self, files: Mapping[str, str | bytes]) -> None:
+        for name, content in files.items():
+            with atomic_write(self.folder / name) as file:
+                file.write(content if isinstance(content, bytes) else without_paths(content).encode())
 
-            write_fx(draft, case, failure, backend, self._judge.tolerance, seconds, flaky)
-            return
-        case = anonymous(case)
-        save(case.model, draft / "model.onnx", external_data=weight_bytes(case.model) > MAX_INLINE_BYTES)
-        write_npz(draft / "inputs.npz", case.feeds)
-        write_npz(draft / "expected.npz", case.expected)
-        script = repro_script(
-            case,
-            failure,
-            backend,
-            tolerance=self._judge.tolerance,
-            default_reference=reference.label == "reference",
-            seconds=seconds,
-            memory=lab.backend.memory,
-            flaky=flaky,
-        )
-        write_text(draft / "repro.py", script)
-
-    def describe(
-        self, draft: Path, case: Case, failure: Failure, remark: str, ops: Sequence[str] = ()
-    ) -> None:
-        lab = self._judge.lab
-        text = issue_text(anonymous(case), failure, lab.backend.backend, lab.reference.backend, remark, ops)
-        write_text(draft / "issue.md", text)
-
-    def publish(self, draft: Path, name: str, case: Case, failure: Failure, finished: bool) -> Path:
+    def publish(self, name: str, failure: Failure, remark: str, blamed: Sequence[str] = ()) -> Path:
+        """`blamed` are the operators for the title of the bug report, if not all of the model's."""
+        write_text(self.folder / "issue.md", issue_text(self.oracle, self.case, failure, remark, blamed))
+        target = self.home / name
+        while target.exists():  # It holds files of the user's.
+            target = target.with_name(target.name + "_")
         manifest = {
             "format": FORMAT,
-            "finished": finished,
-            "backend": without_paths(self._judge.lab.backend.backend.label),
+            "finished": name != UNFINISHED,
+            "backend": without_paths(self.oracle.backend.label),
             "kind": failure.kind,
-            "nodes": [name_of(node) for node in operations(case.model.graph)],
-            "files": sorted(path.name for path in draft.iterdir() if path.is_file()),
+            "nodes": [name_of(node) for node in operations(self.case.model.graph)],
+            "folder": target.name,
+            "files": sorted(path.name for path in self.folder.iterdir() if path.is_file()),
         }
-        write_text(draft / MANIFEST, json.dumps(manifest, indent=2) + "\n")
-        target = self.folder / name
-        while target.exists():
-            target = target.with_name(target.name + "_")
-        return draft.rename(target)
+        write_text(self.folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
+        return self.folder.rename(target)
+
+
+@dataclass(frozen=True)
+class Reproducers:
+    folder: Path
+
+    @contextmanager
+    def draft(
+        self, oracle: Oracle, case: Case, failure: Failure, flaky: bool = False
+    ) -> Iterator[ReproducerDraft]:
+        dialect = oracle.graph.dialect
+        case = replace(case, model=_anonymous(case.model, dialect.kept_metadata))
+        plan = ScriptPlan(
+            oracle.backend.script(),
+            NO_TELEMETRY,
+            oracle.settings.tolerance,
+            has_default_reference=oracle.reference.backend.label == "reference",
+            runs=FLAKY_RUNS if flaky else 1,
+            fills_memory=flaky and failure.is_silent,
+            memory_limit=oracle.runner.pool.memory if failure.signature == OUT_OF_MEMORY else None,
+            hang_seconds=oracle.time_limit(case) if failure.kind == "hang" else None,
+        )
+        self.folder.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".bringup-", dir=self.folder) as hidden:
+            (folder := Path(hidden, "draft")).mkdir()
+            write_npz(folder / "inputs.npz", case.feeds)
+            write_npz(folder / "expected.npz", case.expected)
+            dialect.write_reproducer(folder, case, plan)
+            yield ReproducerDraft(folder, self.folder, oracle, case)
 
 
 def folder_name(number: int, ops: Sequence[str]) -> str:
@@ -94,35 +97,21 @@ def folder_name(number: int, ops: Sequence[str]) -> str:
     )
 
 
-def prepare_folder(folder: Path, inputs: Iterable[Path]) -> None:
-    """Make the output folder, and remove what an earlier run wrote there: those files and no others."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        earlier = [
-            path.parent for name in ("fault-*", "unfinished*") for path in folder.glob(f"{name}/{MANIFEST}")
-        ]
-        inputs = list(inputs)
-        for reproducer in earlier:
-            refuse_overwrite(reproducer, inputs)
-        for reproducer in earlier:
-            with suppress(ValueError, KeyError, TypeError):
-                ours = [*json.loads((reproducer / MANIFEST).read_text())["files"], MANIFEST]
-                for path in reproducer.iterdir():
-                    if path.name in ours:
-                        path.unlink()
-                shutil.rmtree(reproducer / "__pycache__", ignore_errors=True)
-                with suppress(OSError):
-                    reproducer.rmdir()
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write to the folder {folder}: {error.strerror}. Choose another with -o."
-        ) from error
+def claim_reproducers(folder: OutputFolder, under: str = ".") -> None:
+    """Claim what an earlier diagnosis wrote in the folders that match `under`."""
+
+    def files_of(reproducer: Path) -> list[str]:
+        manifest = json.loads((reproducer / MANIFEST).read_bytes())
+        is_copy = manifest.get("folder", reproducer.name) != reproducer.name  # The user made it, to keep.
+        return [] if is_copy else [*manifest["files"], MANIFEST, "__pycache__"]
+
+    for name in ("fault-*", f"{UNFINISHED}*"):
+        folder.claim_listed(f"{under}/{name}", files_of)
 
 
-def anonymous(case: Case) -> Case:
+def _anonymous(original: ir.Model, kept: frozenset[str]) -> ir.Model:
     """Drop documentation and metadata: exporters put stack traces, with local paths, in them."""
-    model = copy_model(case.model)
+    model = copy_model(original)
     graphs = [model.graph, *(function.graph for function in model.functions.values())]
     nodes = [node for graph in graphs for node in nested_nodes(graph)]
     graphs += [body for node in nodes for body in subgraphs(node)]
@@ -131,6 +120,6 @@ def anonymous(case: Case) -> Case:
     items: list[ir.Model | ir.Graph | ir.Node | ir.Value] = [model, *graphs, *nodes, *values]
     for item in items:
         item.doc_string = None
-        for key in item.metadata_props.keys() - {LAYOUT}:
+        for key in item.metadata_props.keys() - kept:
             del item.metadata_props[key]
-    return Case(model, case.feeds, case.expected, case.unchecked)
+    return model

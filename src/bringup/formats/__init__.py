@@ -1,1 +1,1 @@
-"""Model formats other than ONNX, and places that models come from."""
+"""Models in, a graph out: the registry of formats, and all that differs between ONNX and FX graphs."""

@@ -1,12 +1,11 @@
 """Models on the Hugging Face Hub: `hf:OWNER/REPO/PATH`, or `hf:OWNER/REPO@REVISION/PATH`."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 from pathlib import Path
 
 from bringup.errors import ModelError
+from bringup.graph.external import data_locations
 from bringup.text import printable, shorten
 
 _FORM = "Write it as hf:OWNER/REPO/PATH, such as hf:Xenova/all-MiniLM-L6-v2/onnx/model.onnx."
@@ -20,7 +19,7 @@ def download(spec: str) -> Path:
     name, _, revision = parts[1].partition("@")
     path = _fetch(spec, f"{parts[0]}/{name}", parts[2], revision or None)
     commit = path.parents[len(Path(parts[2]).parts) - 1].name
-    for location in _data_files(path):
+    for location in data_locations(path):
         _fetch(spec, f"{parts[0]}/{name}", posixpath.join(posixpath.dirname(parts[2]), location), commit)
     return path
 
@@ -37,21 +36,3 @@ def _fetch(spec: str, repository: str, file: str, revision: str | None) -> Path:
             f"{spec}: cannot download {printable(file)} from {repository} ({cause}). Check the name and the "
             "network; for a private model, run hf auth login."
         ) from error
-
-
-def _data_files(path: Path) -> list[str]:
-    import onnx
-    from google.protobuf.message import DecodeError
-
-    from bringup.graph.protos import stored_tensors
-
-    data = path.read_bytes() if path.stat().st_size < 2**31 else b""
-    try:
-        proto = onnx.ModelProto.FromString(data if b"location" in data else b"")
-    except DecodeError:
-        return []  # The loader says what is wrong with it.
-    entries = (entry for tensor in stored_tensors(proto) for entry in tensor.external_data)
-    # A value that is not UTF-8 comes as bytes, and is for the loader to refuse.
-    named = (entry.value for entry in entries if entry.key == "location" and isinstance(entry.value, str))
-    locations = set(map(posixpath.normpath, named))
-    return sorted(location for location in locations if not location.startswith(("/", "..")))

@@ -6,9 +6,10 @@ Every edit returns a new model that shares the weights, and leaves the original 
 from bringup.graph.authoring import build, constant, new_input, new_node, op
 from bringup.graph.interface import add_inputs, add_outputs, fix_dims, remove_inputs, remove_outputs, rename
 from bringup.graph.load import from_text, load
-from bringup.graph.lookup import find_node, find_nodes, find_value, source_module
+from bringup.graph.lookup import find_node, find_nodes, find_value
 from bringup.graph.opsets import convert_opset, inline_functions
 from bringup.graph.ordering import reorder, topological_order
+from bringup.graph.origins import source_module
 from bringup.graph.pieces import cut_after, extract, extract_nodes
 from bringup.graph.replace import replace_nodes, replace_values
 from bringup.graph.save import save, to_bytes, to_text

@@ -1,7 +1,5 @@
 """The one way in which edits make a model: copy what is wanted, rewired, in order, with unique names."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import onnx

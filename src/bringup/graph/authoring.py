@@ -1,7 +1,5 @@
 """Making inputs, constants and operators, for a model built from nothing or for a replacement."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Copying graphs. Copies share their tensors, and nothing else, with the original."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Iterable, Sequence
 

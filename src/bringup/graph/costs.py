@@ -3,8 +3,6 @@
 Biases, activations and other elementwise work are not counted.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 

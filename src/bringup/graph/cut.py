@@ -1,7 +1,5 @@
 """Cutting sets of nodes out of a model, in time that depends on the sets and not on the model."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir

@@ -1,17 +1,18 @@
 """External data: finding it safely, and writing weights once for many models to share."""
 
-from __future__ import annotations
-
 import io
 import os
+import posixpath
 from contextlib import nullcontext
 from pathlib import Path
 from typing import BinaryIO
 
 import onnx
 import onnx_ir as ir
+from google.protobuf.message import DecodeError
 
 from bringup.errors import ModelError
+from bringup.graph.protos import stored_tensors
 from bringup.graph.walk import tensors
 from bringup.text import quote
 
@@ -149,3 +150,17 @@ class WeightFile:
                     file.write(tensor.tobytes())
             self._offsets[id(tensor)] = tensor, offset
         return reference_to(tensor, self._path.name, self._offsets[id(tensor)][1], str(self._path.parent))
+
+
+def data_locations(path: Path) -> list[str]:
+    """Return the files of external data that a model's file names, without loading the model."""
+    data = path.read_bytes() if path.stat().st_size < 2**31 else b""
+    try:
+        proto = onnx.ModelProto.FromString(data if b"location" in data else b"")
+    except DecodeError:
+        return []  # The loader says what is wrong with it.
+    entries = (entry for tensor in stored_tensors(proto) for entry in tensor.external_data)
+    # A value that is not UTF-8 comes as bytes, and is for the loader to refuse.
+    named = (entry.value for entry in entries if entry.key == "location" and isinstance(entry.value, str))
+    locations = set(map(posixpath.normpath, named))
+    return sorted(location for location in locations if not location.startswith(("/", "..")))

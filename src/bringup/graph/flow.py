@@ -1,16 +1,11 @@
 """What depends on what: ancestors, descendants, randomness, and values that come only from shapes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from bringup.graph.operators import Trait, has_trait
 from bringup.graph.walk import called_functions, constant_of, is_constant, nested_nodes, reads
-
-_RANDOM = frozenset(
-    "RandomNormal RandomNormalLike RandomUniform RandomUniformLike Multinomial Bernoulli".split()
-)
 
 
 def needed_for(values: Iterable[ir.Value], given: Iterable[ir.Value] = ()) -> set[ir.Node]:
@@ -27,11 +22,11 @@ def needed_for(values: Iterable[ir.Value], given: Iterable[ir.Value] = ()) -> se
     return found
 
 
-def reached_by(sources: Iterable[ir.Node], nodes: Iterable[ir.Node]) -> set[ir.Value]:
-    """Return the outputs of `sources`, and all that `nodes`, in topological order, compute from them."""
-    reached = {value for node in sources for value in node.outputs}
-    for node in nodes if reached else ():
-        if not reached.isdisjoint(reads(node)):
+def reached_from(sources: Iterable[ir.Value], nodes: Iterable[ir.Node]) -> set[ir.Value]:
+    """Return `sources`, and all that `nodes`, in topological order, compute from them."""
+    reached = set(sources)
+    for node in nodes:
+        if reached and not reached.isdisjoint(reads(node)):
             reached.update(node.outputs)
     return reached
 
@@ -43,7 +38,9 @@ def with_bodies(model: ir.Model, node: ir.Node) -> Iterable[ir.Node]:
 
 
 def is_random(model: ir.Model, node: ir.Node) -> bool:
-    return any(inner.op_type in _RANDOM or _is_training_dropout(inner) for inner in with_bodies(model, node))
+    """Say whether a node may draw random numbers. One with a body or a function may well not."""
+    inner = with_bodies(model, node)
+    return any(has_trait(one.op_type, Trait.RANDOM) or _is_training_dropout(one) for one in inner)
 
 
 def _is_training_dropout(node: ir.Node) -> bool:
@@ -58,6 +55,6 @@ def known_before_running(model: ir.Model) -> set[ir.Value]:
     known: set[ir.Value] = set()
     for node in model.graph:
         given = all(value in known or is_constant(value) for value in reads(node))
-        if node.op_type in ("Shape", "Size") or (given and not is_random(model, node)):
+        if has_trait(node.op_type, Trait.MEASURES) or (given and not is_random(model, node)):
             known.update(node.outputs)
     return known

@@ -1,7 +1,5 @@
 """Changing what a model takes and gives: its inputs, its outputs and their dimensions."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 
@@ -83,7 +81,7 @@ def fix_dims(
     """Return a model with sizes for named dimensions, or whole `shapes` for inputs. Other shapes follow."""
     made = copy_model(model)
     inputs = {name_of(value): value for value in real_inputs(made.graph)}
-    sizes = _sizes(inputs, dims or {}, shapes or {})
+    sizes = sizes_given(made, dims or {}, shapes or {})
     for value in defined(made.graph):
         if (stated := dims_of(value)) is not None:
             value.shape = ir.Shape([sizes.get(dim, dim) if isinstance(dim, str) else dim for dim in stated])
@@ -99,25 +97,26 @@ def fix_dims(
     return made
 
 
-def _sizes(
-    inputs: Mapping[str, ir.Value], dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
+def sizes_given(
+    model: ir.Model, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
 ) -> dict[str, int]:
+    """Check `--dim` and `--shape` against the model's inputs, and return the size that each symbol gets."""
     for size in (*dims.values(), *(size for shape in shapes.values() for size in shape)):
         if not isinstance(size, Integral) or not 0 <= int(size) < 2**63:
             raise InputError(f"A size must be a whole number, zero or more, not {size!r}.")
-    symbols = sorted({dim for v in inputs.values() for dim in dims_of(v) or () if isinstance(dim, str)})
-    for given, known, noun in ((dims, symbols, "named dimension"), (shapes, list(inputs), "input")):
+    declared = {name_of(value): dims_of(value) for value in real_inputs(model.graph)}
+    symbols = list(dict.fromkeys(d for shape in declared.values() for d in shape or () if isinstance(d, str)))
+    for given, known, noun in ((dims, symbols, "named dimension"), (shapes, list(declared), "input")):
         if unknown := [name for name in given if name not in known]:
             raise InputError(
                 f"The model has no {noun} {quote(unknown[0])}.{suggest(unknown[0], known)} "
-                f"It has {listing(map(quote, known)) or 'none; give an input its whole shape'}."
+                f"It has {listing(map(quote, known)) or 'none with a name; use --shape INPUT=1,16'}."
             )
     sizes = {name: int(size) for name, size in dims.items()}
     for name, shape in shapes.items():
-        stated = dims_of(inputs[name])
-        if not fits(stated, shape):
-            raise InputError(f"The input {quote(name)} takes {describe(stated)}, not {list(shape)}.")
-        for dim, size in zip(stated or (), shape, strict=False):
+        if not fits(declared[name], shape):
+            raise InputError(f"The input {quote(name)} takes {describe(declared[name])}, not {list(shape)}.")
+        for dim, size in zip(declared[name] or (), shape, strict=False):
             if isinstance(dim, str) and sizes.setdefault(dim, int(size)) != size:
                 raise InputError(
                     f"The dimension {quote(dim)} is given as {sizes[dim]} and as {size}. Give one."

@@ -1,7 +1,5 @@
 """Loading ONNX, binary or text, from paths, bytes and file objects."""
 
-from __future__ import annotations
-
 import codecs
 import os
 import re

@@ -1,8 +1,5 @@
 """Finding nodes and values: by name, glob, operator or source module."""
 
-from __future__ import annotations
-
-import ast
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
@@ -12,6 +9,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from bringup.errors import UsageError
+from bringup.graph.origins import source_module
 from bringup.graph.walk import defined, name_of, nested_nodes
 from bringup.text import quote, suggest
 
@@ -123,23 +121,25 @@ def operator_of(node: ir.Node) -> str:
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
-def source_module(node: ir.Node) -> str | None:
-    """Return the path of the PyTorch module that a node came from, such as `layer1.0.conv1`."""
-    try:
-        # The scopes run from the root inwards, and end with the name of the operation itself.
-        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]")[:10_000])
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        scopes = []
-    if isinstance(scopes, list) and len(scopes) > 1:
-        return str(scopes[-2]) or None
-    # Older exports name nodes like /layer1/layer1.0/conv1/Conv, repeating a container in its items.
-    parts = [part for part in name_of(node).split("/")[:-1] if part]
-    kept = [part for part, after in itertools.pairwise([*parts, ""]) if not after.startswith(part + ".")]
-    return ".".join(kept) or None
-
-
 def _enclosing(node: ir.Node) -> Iterator[str]:
     path = source_module(node)
     while path:
         yield path
         path = path.rpartition(".")[0]
+
+
+def select_nodes(model: ir.Model, patterns: Iterable[str]) -> list[ir.Node]:
+    """Return the nodes that names or globs match. One that matches nothing is an error."""
+    return [node for name in patterns for node in find_nodes(model, name) or [find_node(model, name)]]
+
+
+def nodes_of_module(model: ir.Model, module: str) -> list[ir.Node]:
+    if found := find_nodes(model, module=module):
+        return found
+    known = {path for node in model.graph if (path := source_module(node))}
+    if not known:
+        raise UsageError("The model does not record where its nodes came from. Choose them with --node.")
+    raise UsageError(
+        f"No node is from the module {quote(module)}.{suggest(module, known)} "
+        "`bringup inspect --node GLOB` shows each node's module."
+    )

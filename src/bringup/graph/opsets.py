@@ -1,7 +1,5 @@
 """Changing a model's opset with ONNX's own converter, and inlining local functions."""
 
-from __future__ import annotations
-
 import functools
 import re
 

@@ -1,7 +1,5 @@
 """Ordering nodes. The order is the model's own, so it survives saving and loading."""
 
-from __future__ import annotations
-
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Mapping

@@ -1,8 +1,5 @@
 """Cutting a model into pieces that run one after another, each with the nodes of one side."""
 
-from __future__ import annotations
-
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -10,10 +7,10 @@ from itertools import groupby
 import onnx_ir as ir
 
 from bringup.graph.collector import collector_paused
-from bringup.graph.copy import copy_description
 from bringup.graph.cut import Cutter
 from bringup.graph.flow import needed_for
-from bringup.graph.refine import Known, describe_values, set_description
+from bringup.graph.refine import Known, describe_values, set_description, stand_in
+from bringup.graph.regions import HOST, Parts
 from bringup.graph.walk import is_constant, name_of, nested_nodes, operations, reads, real_inputs, writes
 
 # The key, in the metadata of a region's function and of its call, of the target that it runs on.
@@ -45,7 +42,12 @@ def partition(model: ir.Model, side_of: Callable[[ir.Node], int], *, in_order: b
     """
     needed = needed_for(model.graph.outputs)
     sides = {node: side_of(node) for node in operations(model.graph) if node in needed}
-    groups = [list(run) for _, run in groupby(sides, sides.get)] if in_order else _groups(sides)
+    if in_order:
+        groups = [list(run) for _, run in groupby(sides, sides.get)]
+    else:
+        parts = Parts(sides, {})
+        runs = parts.schedule([side or HOST for side in sides.values()])
+        groups = [[parts.nodes[part][0] for part in sorted(run)] for _, run in runs]
     home = {value: index for index, nodes in enumerate(groups) for node in nodes for value in node.outputs}
     leaving = {v for i, nodes in enumerate(groups) for node in nodes for v in reads(node) if home.get(v) != i}
     leaving.update(model.graph.outputs)
@@ -59,29 +61,10 @@ def partition(model: ir.Model, side_of: Callable[[ir.Node], int], *, in_order: b
     return pieces
 
 
-def _groups(sides: dict[ir.Node, int]) -> list[list[ir.Node]]:
-    """The sides take turns, and each node runs in its side's first turn after all that it reads."""
-    places = {side: place for place, side in enumerate(dict.fromkeys(sides.values()))}
-    turns: dict[ir.Node | None, int] = {}
-    groups = defaultdict(list)
-    for node, side in sides.items():
-        ready = max((turns.get(value.producer(), 0) for value in reads(node)), default=0)
-        turns[node] = ready + (places[side] - ready) % len(places)
-        groups[turns[node]].append(node)
-    return [groups[turn] for turn in sorted(groups)]
-
-
 def _cut(
     model: ir.Model, known: Known, side: int, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]
 ) -> Piece:
-    def stand_in(value: ir.Value) -> ir.Value:
-        made = ir.Value()
-        copy_description(value, made)
-        if value.producer() is not None:
-            set_description(made, known.get(name_of(value)))
-        return made
-
-    cutter = Cutter(model, stand_in)
+    cutter = Cutter(model, lambda value: stand_in(value, known.get(name_of(value))))
     cutter.add(nodes, outputs)
     made = cutter.finish()
     for node in operations(made.graph):

@@ -1,18 +1,15 @@
 """Taking pieces of a model as models of their own. Values keep their names."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
 from bringup.errors import UsageError
 from bringup.graph.assembly import Assembly
-from bringup.graph.copy import copy_description
-from bringup.graph.flow import needed_for, reached_by
+from bringup.graph.flow import needed_for, reached_from
 from bringup.graph.lookup import Index, NodeRef, ValueRef
 from bringup.graph.protos import FOREIGN_TYPE
-from bringup.graph.refine import Known, describe_values, set_description
+from bringup.graph.refine import Known, describe_values, set_description, stand_in
 from bringup.graph.walk import is_constant, name_of, reads, writes
 from bringup.text import listing, quote
 
@@ -30,8 +27,7 @@ def extract(
     index = Index(model)
     starts = index.values(inputs)
     if outputs is None:
-        cut = set(starts)
-        reached = cut | reached_by((n for n in model.graph if not cut.isdisjoint(reads(n))), model.graph)
+        reached = reached_from(starts, model.graph)
         ends = [value for value in model.graph.outputs if value in reached or not starts]
     else:
         ends = index.values(outputs)
@@ -80,7 +76,7 @@ def piece(
 ) -> ir.Model:
     """Assemble a model with `inputs` fed from outside, and describe its inputs and outputs."""
     swaps = {
-        value: _stand_in(value, known)
+        value: _typed_stand_in(value, known)
         for value in inputs
         if value.producer() is not None or value.const_value is not None
     }
@@ -93,10 +89,8 @@ def piece(
     return made
 
 
-def _stand_in(value: ir.Value, known: Known) -> ir.Value:
-    made = ir.Value()
-    copy_description(value, made)
-    set_description(made, known.get(name_of(value)))
+def _typed_stand_in(value: ir.Value, known: Known) -> ir.Value:
+    made = stand_in(value, known.get(name_of(value)))
     if made.type is None and FOREIGN_TYPE not in made.meta:
         raise UsageError(
             f"The type of {quote(value.name)} is not stated and cannot be inferred, so it cannot be an "

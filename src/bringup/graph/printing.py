@@ -1,7 +1,5 @@
 """ONNX text. The library's printer drops some data silently, so text meant for keeping is read back."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

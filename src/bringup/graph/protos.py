@@ -1,7 +1,5 @@
 """The edge between protobuf and onnx-ir, with the forms that onnx-ir cannot hold by itself."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Replacing values and nodes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -11,7 +9,7 @@ from bringup.errors import UsageError
 from bringup.graph.assembly import Assembly
 from bringup.graph.authoring import constant, op
 from bringup.graph.copy import Copier
-from bringup.graph.flow import reached_by
+from bringup.graph.flow import reached_from
 from bringup.graph.lookup import Index
 from bringup.graph.refine import Known, describe_values, is_guess, set_description
 from bringup.graph.shapes import Inferred, contradiction, describe_type
@@ -108,8 +106,9 @@ def _swap(
             set_description(assembly.copies[new], after.get(name_of(old)))
             assembly.copies[new].type = assembly.copies[new].type or old.type
     changed = {new for old, new in pairs if not _same_form(before.get(name_of(old)), after.get(name_of(new)))}
-    readers = (node for node in made.graph if not changed.isdisjoint(reads(node)))
-    for value in reached_by(readers, made.graph):  # The shapes that the file states may no longer hold.
+    for value in (
+        reached_from(changed, made.graph) - changed
+    ):  # The shapes that the file states may no longer hold.
         set_description(value, after.get(name_of(value)))
     return made
 

@@ -1,7 +1,5 @@
 """Saving models, as binary ONNX or as text."""
 
-from __future__ import annotations
-
 import io
 import os
 from pathlib import Path
@@ -11,12 +9,12 @@ import onnx
 import onnx_ir as ir
 
 from bringup.errors import UsageError
-from bringup.files import atomic_write, refuse_overwrite, write_text
 from bringup.graph.copy import copy_model
 from bringup.graph.external import WeightFile, data_files, in_memory, is_large, placeholder
 from bringup.graph.printing import print_exactly, print_model
 from bringup.graph.protos import to_proto
 from bringup.graph.walk import tensors
+from bringup.output import atomic_write, refuse_overwrite, write_text
 
 MAX_INLINE_BYTES = 1_900_000_000  # Under protobuf's 2 GiB, with room for the graph.
 MAX_TEXT_BYTES = 2**27  # As text they take up to eight times as much.

@@ -1,7 +1,5 @@
 """Operator schemas, ONNX's and ONNX Runtime's, for what they say about types."""
 
-from __future__ import annotations
-
 import functools
 import os
 from typing import Any

@@ -1,7 +1,6 @@
 """Types and shapes of values: as declared, and as ONNX can infer them."""
 
-from __future__ import annotations
-
+import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -46,6 +45,13 @@ def _dims(shape: ir.Shape | None) -> Dims | None:
 
 def is_static(dims: Dims | None) -> bool:
     return dims is not None and all(isinstance(dim, int) for dim in dims)
+
+
+def volume(dims: Dims | None) -> int | None:
+    """Return the number of elements, if every dimension is fixed."""
+    if dims is None or not is_static(dims):
+        return None
+    return math.prod(dim for dim in dims if isinstance(dim, int))
 
 
 def fits(dims: Dims | None, shape: Sequence[int]) -> bool:

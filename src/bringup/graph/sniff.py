@@ -1,7 +1,5 @@
 """Telling what a file really is, when it is not what it was given as."""
 
-from __future__ import annotations
-
 _EXPORT = "Export the model with torch.onnx.export."
 _KINDS = (
     (b"version https://git-lfs", "this is a Git LFS pointer, not the file itself; run git lfs pull."),

@@ -1,7 +1,5 @@
 """Checks of what a file stores: its names, its attributes and the data of its tensors."""
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any

@@ -4,36 +4,22 @@ Compilers that take open dimensions assume that much. This proves it, for operat
 alike; a model with any other is left to be compiled for each shape.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
 from bringup.graph.copy import copy_model
+from bringup.graph.operators import Trait, has_trait
 from bringup.graph.refine import set_description
-from bringup.graph.shapes import Dim, Dims, dims_of, infer, is_static
+from bringup.graph.shapes import Dim, Dims, dims_of, infer, is_static, volume
 from bringup.graph.walk import is_constant, name_of, operations, real_inputs, writes
 
-Signature = Mapping[str, Sequence[int | str]]  # The dimensions of each input.
+InputDims = Mapping[str, Sequence[int | str]]  # The dimensions of each input.
 
-_BROADCASTING = frozenset(
-    "Add Sub Mul Div Pow Max Min Sum Mean Where Equal Less Greater LessOrEqual GreaterOrEqual "
-    "And Or Xor".split()
-)
-_POINTWISE = frozenset(
-    "Abs Neg Relu LeakyRelu Elu Selu Sigmoid HardSigmoid HardSwish Tanh Erf Gelu Softplus Exp Log Sqrt "
-    "Reciprocal Sin Cos Floor Ceil Not Clip Cast Identity Transpose Softmax LogSoftmax".split()
-)
-# These are alike for every size of the first dimension, when the others are fixed.
-_BATCHED = frozenset(
-    "Conv MaxPool AveragePool GlobalAveragePool GlobalMaxPool BatchNormalization Flatten ReduceMean "
-    "ReduceSum ReduceMax Reshape".split()
-)
 _MOST_ROUNDS = 64
 
 
-def generalise(model: ir.Model) -> tuple[ir.Model, Signature] | None:
+def generalise(model: ir.Model) -> tuple[ir.Model, InputDims] | None:
     """Return a model that is right for all inputs that `accepts`, and its signature; or None."""
     declared = {name_of(value): dims_of(value) for value in real_inputs(model.graph)}
     tensors = all(isinstance(value.type, ir.TensorType) for value in real_inputs(model.graph))
@@ -68,7 +54,7 @@ def generalise(model: ir.Model) -> tuple[ir.Model, Signature] | None:
     return None
 
 
-def accepts(signature: Signature, shapes: Mapping[str, Sequence[int]]) -> bool:
+def accepts(signature: InputDims, shapes: Mapping[str, Sequence[int]]) -> bool:
     sizes: dict[str, int] = {}
     return all(
         len(dims) == len(shapes[name])
@@ -88,7 +74,9 @@ def _must_match(node: ir.Node, shapes: Mapping[str, Dims | None]) -> Iterator[tu
     given = [value for value in node.inputs if value is not None]
     operands = [dims for value in given if (dims := shapes.get(name_of(value))) is not None]
     op = "" if node.domain or len(operands) < len(given) else node.op_type
-    if op in _BROADCASTING:
+    if op == "PRelu":
+        yield from _stretched(operands[1], operands[0])
+    elif has_trait(op, Trait.BROADCASTS):
         yield from _aligned(operands)
     elif op == "MatMul":
         left, right = operands
@@ -102,30 +90,20 @@ def _must_match(node: ir.Node, shapes: Mapping[str, Dims | None]) -> Iterator[tu
         yield left[1], right[0]
         for bias in operands[2:]:
             yield from _stretched(bias, (left[0], right[1]))
-    elif op == "PRelu":
-        yield from _stretched(operands[1], operands[0])
-    elif op in _BATCHED:
+    elif has_trait(op, Trait.ANY_BATCH):
         if not is_static(operands[0][1:]) or not all(map(is_constant, given[1:])):
             raise _UnprovenError
         if op == "Reshape":  # Otherwise it would be valid for only some sizes.
             result = shapes.get(name_of(node.outputs[0]))
-            if not result or isinstance(result[0], int) or _volume(result[1:]) != _volume(operands[0][1:]):
+            if not result or isinstance(result[0], int) or volume(result[1:]) != volume(operands[0][1:]):
                 raise _UnprovenError
-    elif op not in _POINTWISE and not (op and all(map(is_static, operands)) and _has_fixed(node, shapes)):
+    elif not has_trait(op, Trait.ANY_SIZE) and not (op and _has_fixed_sizes(node, shapes)):
         raise _UnprovenError
 
 
-def _has_fixed(node: ir.Node, shapes: Mapping[str, Dims | None]) -> bool:
-    return all(is_static(shapes.get(name_of(value))) for value in writes(node))
-
-
-def _volume(dims: Dims) -> int | None:
-    volume = 1
-    for dim in dims:
-        if not isinstance(dim, int):
-            return None
-        volume *= dim
-    return volume
+def _has_fixed_sizes(node: ir.Node, shapes: Mapping[str, Dims | None]) -> bool:
+    values = [value for value in (*node.inputs, *writes(node)) if value is not None]
+    return all(is_static(shapes.get(name_of(value))) for value in values)
 
 
 def _aligned(operands: Sequence[Dims]) -> Iterator[tuple[Dim, Dim]]:

@@ -1,14 +1,12 @@
 """Neighbours, ancestors and descendants. A node reads whatever its bodies capture."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from bringup.graph.flow import needed_for, reached_by
+from bringup.graph.flow import needed_for, reached_from
 from bringup.graph.lookup import Index, NodeRef, ValueRef
 from bringup.graph.walk import is_constant_node, nested_nodes, reads
 
@@ -48,7 +46,7 @@ def descendants(model: ir.Model, item: NodeRef | ir.Value) -> list[ir.Node]:
     """Return, in order, every node that depends on a node or a value. A name is a node's."""
     index = Index(model)
     start = {index.value(item)} if isinstance(item, ir.Value) else set(index.node(item).outputs)
-    reached = reached_by((node for node in model.graph if not start.isdisjoint(reads(node))), model.graph)
+    reached = reached_from(start, model.graph) - start
     return [node for node in model.graph if not reached.isdisjoint(node.outputs)]
 
 

@@ -3,8 +3,6 @@
 `onnx.checker` is no gate: it refuses files that run, and accepts some that cannot.
 """
 
-from __future__ import annotations
-
 import heapq
 from collections import ChainMap, defaultdict
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Reading a graph's structure. Everything here sees what the bodies of If, Loop and Scan capture."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 import numpy as np

@@ -1,12 +1,10 @@
 """`backends`: what is installed, and how to install the rest."""
 
-from __future__ import annotations
-
 import importlib.metadata
 
 from bringup.backends.base import installed_version
-from bringup.backends.pytorch import TorchBackend
-from bringup.backends.registry import BUILT_IN, ENTRY_POINTS, BackendInfo, install_command
+from bringup.backends.registry import BUILT_IN, ENTRY_POINTS, install_command
+from bringup.results.deployment import BackendInfo
 
 
 def list_backends() -> tuple[BackendInfo, ...]:
@@ -16,7 +14,7 @@ def list_backends() -> tuple[BackendInfo, ...]:
         versions = list(backend.versions().values())
         missing = None in versions
         install = install_command(backend) if missing else None
-        options = backend.known_options + (() if issubclass(backend, TorchBackend) else ("python",))
+        options = backend.known_options + (("python",) if backend.takes == "onnx" else ())
         found.append(BackendInfo(name, not missing, versions[0], options, install))
     # Named here, since importing them would take a second.
     found.append(BackendInfo("sim", True, installed_version("bringup"), ("target", "match"), None))

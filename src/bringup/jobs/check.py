@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from bringup.backends.registry import BackendSpec
-from bringup.diagnosis.results import CheckResult, SampleResult
-from bringup.jobs.bench import open_bench
-from bringup.jobs.options import ModelSource, Options, Settings
+from bringup.formats.sources import ModelSource
+from bringup.jobs.options import Options, Settings
+from bringup.jobs.startup import start_job
 from bringup.jobs.wiring import artifact_backend
+from bringup.results.verdicts import CheckResult, SampleResult
+from bringup.workers import calls
 
 if TYPE_CHECKING:
-    from bringup.diagnosis.subject import Outcome
+    from bringup.comparison.compare import Outcome
 
 
 def check(
@@ -31,25 +33,25 @@ def check(
     """
     if artifact is not None:
         backend = artifact_backend(Path(artifact), options.pop("device", None))
-    with open_bench(model, backend, Settings(**options)) as bench:
-        subject = bench.subject()
-        samples = tuple(map(_result, subject.outcomes()))
+    with start_job(model, backend, Settings(**options)) as job:
+        model_check = job.prepare()
+        comparison, simulation = model_check.run(), None
+        if job.backend.has_report:
+            case = model_check.samples[0].case
+            simulation = model_check.actual.runner.call(calls.report, case.model, case.feeds)
         return CheckResult(
-            "fail" if any(sample.kind for sample in samples) else "pass",
-            *bench.labels,
-            samples,
-            subject.compile_seconds,
-            subject.run_seconds,
-            tuple(bench.notes),
-            subject.report() if getattr(bench.lab.backend.backend, "has_report", False) else None,
+            comparison.verdict,
+            *job.labels,
+            samples=tuple(map(_result, comparison.outcomes)),
+            compile_seconds=comparison.compile_seconds,
+            run_seconds=comparison.run_seconds,
+            simulation=simulation,
+            **job.caveats(comparison, filter(None, [comparison.doubt])),
         )
 
 
 def _result(outcome: Outcome) -> SampleResult:
-    if outcome.trouble:
-        return SampleResult(outcome.label, outcome.trouble.kind, outcome.trouble.message, ())
-    wrong = sorted(
-        (entry for entry in outcome.outputs if entry.kind), key=lambda entry: entry.kind != "wrong-shape"
-    )
-    kind, message = (wrong[0].kind, str(wrong[0])) if wrong else (None, "")
-    return SampleResult(outcome.label, kind, message, outcome.outputs)
+    failure = outcome.failure
+    if failure is None or failure.kind == "drift":
+        return SampleResult(outcome.sample.label, None, "", outcome.differences)
+    return SampleResult(outcome.sample.label, failure.kind, failure.message, outcome.differences)

@@ -1,20 +1,20 @@
 """`checked`: a `torch.compile` backend that checks another, graph by graph."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from bringup.backends.pytorch import Fx
-from bringup.diagnosis.results import Diagnosis
 from bringup.errors import BringupError
 from bringup.jobs.diagnose import diagnose
+from bringup.report.json import write_report
+from bringup.results.verdicts import Diagnosis
 from bringup.text import listing, printable
-from bringup.values.compare import Tolerance, compare
+from bringup.values.compare import Tolerance
 
 
 class DisagreementWarning(UserWarning):
@@ -35,12 +35,19 @@ class Checked:
 
         import torch
 
+        from bringup.comparison.compare import Policy, compare_outputs
+        from bringup.comparison.samples import Sample
+        from bringup.formats.pytorch.live import copies, eager_case, results_of
+
+        compiler = self._backend if callable(self._backend) else Fx(self._backend).function()
         # A compiler may edit the graph that it is given.
         original = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
         try:
-            compiled = self._compiler()(module, example_inputs)
-        except Exception:
-            self._diagnose(original, [int(v) if isinstance(v, torch.SymInt) else v for v in example_inputs])
+            compiled = compiler(module, example_inputs)
+        except Exception as error:
+            self._diagnose(
+                original, [int(v) if isinstance(v, torch.SymInt) else v for v in example_inputs], repr(error)
+            )
             raise
         unchecked = True
 
@@ -49,68 +56,41 @@ class Checked:
             if not unchecked:
                 return compiled(*inputs)
             unchecked = False
-            before = _copies(inputs)
+            before = copies(inputs)
             try:
                 outputs = compiled(*inputs)
-            except Exception:
-                self._diagnose(original, before)
+            except Exception as error:
+                self._diagnose(original, before, repr(error))
                 raise
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                expected = original(*_copies(before))
-            if self._differs(outputs, expected):
-                self._diagnose(original, before)
+            sample = Sample("the first inputs", eager_case(original, before))
+            outcome = compare_outputs(None, sample, results_of(outputs, inputs), Policy(self._tolerance))
+            if outcome.failure or sample.case.unchecked:  # A diagnosis can compare what follows random calls.
+                self._diagnose(original, before, outcome.failure.message if outcome.failure else "")
             return outputs
 
         return run
 
-    def _compiler(self) -> Any:
-        import torch
-
-        from bringup.formats.python_file import find_function
-
-        if callable(self._backend):
-            return self._backend
-        file, _, name = self._backend.rpartition(":")
-        return find_function(Path(file).absolute(), name) if file else torch._dynamo.lookup_backend(name)
-
-    def _differs(self, outputs: Any, expected: Any) -> bool:
-        import torch
-
-        from bringup.formats.pytorch.tensors import to_numpy
-
-        got, want = (
-            [
-                to_numpy(torch.as_tensor(leaf))
-                for leaf in torch.utils._pytree.tree_leaves(side)
-                if leaf is not None
-            ]
-            for side in (outputs, expected)
-        )
-        return any(entry.kind for entry in compare("", got, want, self._tolerance))
-
-    def _diagnose(self, module: Any, inputs: Sequence[Any]) -> None:
+    def _diagnose(self, module: Any, inputs: Sequence[Any], seen: str) -> None:
+        """`seen` is what went wrong in this process, if anything did."""
         folder = next(path for n in itertools.count(1) if not (path := self._output / f"graph-{n}").exists())
         backend = "inductor" if self._backend == "inductor" else Fx(self._backend)
         bounds = self._tolerance
         try:
             result = diagnose((module, tuple(inputs)), backend, folder, rtol=bounds.rtol, atol=bounds.atol)
         except BringupError as error:
-            warnings.warn(
-                f"A compiled graph disagrees, and cannot be diagnosed: {error}", DisagreementWarning, 2
-            )
+            what = "disagrees, and cannot be diagnosed" if seen else "has random calls, and cannot be checked"
+            warnings.warn(f"A compiled graph {what}: {error}", DisagreementWarning, 2)
             return
-        if result.verdict == "pass" and any("Random" in note for note in result.notes):
-            return  # Only the random numbers differed.
+        if not seen and result.verdict not in ("fault", "drift"):
+            return
+        if result.verdict == "pass":
+            doubt = f"It disagreed inside torch.compile, and agrees in a fresh process. ({seen})"
+            result = replace(result, verdict="undecided", doubts=(doubt,))
+            write_report(folder, result, "diagnosis")
         self.diagnoses.append(result)
         found = [f"{listing(fault.ops)} at {fault.source or listing(fault.nodes)}" for fault in result.faults]
-        what = listing(found) or (
-            "it agrees in a fresh process" if result.verdict == "pass" else result.verdict
-        )
+        what = listing(found) or next(iter(result.doubts), result.verdict)
         warnings.warn(printable(f"A compiled graph disagrees: {what}. See {folder}"), DisagreementWarning, 2)
-
-
-def _copies(inputs: Sequence[Any]) -> list[Any]:
-    return [value.detach().clone() if hasattr(value, "detach") else value for value in inputs]
 
 
 def checked(

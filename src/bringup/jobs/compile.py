@@ -1,48 +1,36 @@
 """`compile`: write a model's native code as an artifact, which `run` and `check` take."""
 
-from __future__ import annotations
-
+import math
 import os
-import shutil
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import onnx_ir as ir
-
-from bringup.backends.base import ArtifactError, installed_version
+from bringup.backends.base import installed_version
 from bringup.backends.registry import BackendSpec
-from bringup.errors import InputError, UsageError
-from bringup.files import refuse_overwrite
+from bringup.comparison.samples import inputs_to_run
+from bringup.deployment.compiler import write_pieces
+from bringup.deployment.manifest import (
+    Manifest,
+)
+from bringup.deployment.publishing import claim_artifact, ports_of, publish_artifact
+from bringup.deployment.variants import needs_shapes
+from bringup.deployment.wiring import as_split, compilers_of
+from bringup.errors import BackendError, InputError
+from bringup.formats.registry import open_model
+from bringup.formats.sources import ModelSource
+from bringup.graph.inspection import value_infos
 from bringup.graph.interface import fix_dims
 from bringup.graph.refine import describe_values
 from bringup.graph.walk import real_inputs
-from bringup.jobs.options import Inputs, ModelSource, OneInput, Settings
-from bringup.jobs.run import generated_sample
-from bringup.jobs.saving import value_infos
-from bringup.jobs.session import NO_LIMIT, answer_of
-from bringup.jobs.sources import input_files, open_model, open_samples
+from bringup.jobs.options import Settings
 from bringup.jobs.wiring import open_backend
-from bringup.report.deploy import CompiledPiece, CompileResult
-from bringup.report.facts import ValueInfo
-from bringup.runtime.compiler import Compiler
-from bringup.runtime.folders import draft_folder
-from bringup.runtime.manifest import (
-    MANIFEST,
-    Manifest,
-    Port,
-    StoredPiece,
-    file_digest,
-    read_manifest,
-    write_manifest,
-)
-from bringup.runtime.messages import Ask
-from bringup.runtime.split import Split
-from bringup.runtime.stage import Stage
-from bringup.runtime.variants import is_open, settings_for
-from bringup.runtime.workspace import Workspace
-from bringup.values.fit import Sample
+from bringup.results.deployment import CompileResult
+from bringup.values.given import Inputs, OneInput, input_files, open_inputs
+from bringup.workers.messages import Call, answer_of
+from bringup.workers.staging import ModelFiles
+from bringup.workers.workspace import Workspace
 
 _EACH_SHAPE = (
     "Some code is right for certain shapes only. Others are compiled on their first run, and kept in the "
@@ -66,86 +54,36 @@ def compile(
 
     `dims` and `shapes` fix sizes for good. Where each shape needs its own code, those of `inputs` are built.
     """
-    started = time.monotonic()
-    seconds = Settings(timeout=timeout, memory_limit=memory_limit).timeout or NO_LIMIT
+    started, settings = time.monotonic(), Settings(timeout=timeout, memory_limit=memory_limit)
     chosen, folder = open_backend(backend), Path(output)
-    compiler = Compiler(chosen)
+    for compiler in compilers_of(chosen):
+        if not compiler.can_save:
+            raise BackendError(
+                f"{compiler.label} has no compiled form to save. Use ort, tvm, iree or openvino."
+            )
     with Workspace(memory_limit=memory_limit) as workspace:
-        pool = workspace.start(compiler)
+        pool = workspace.start(chosen, prepare=False)
         opened = open_model(model, params)
-        _check_place(folder, [*opened.files, *input_files(inputs)])
+        claim_artifact(folder, [*opened.files, *input_files(inputs)])
         fixed = fix_dims(opened.model, dims, shapes) if dims or shapes else opened.model
         chosen.admit(fixed)
-        samples = open_samples(inputs, fixed)
-        if not samples and (
-            isinstance(chosen, Split) or is_open(chosen, fixed) or settings_for(chosen, fixed)
-        ):
-            samples = _guessed(fixed)
-        made = workspace.folder / "artifact"
-        request = Ask(
-            "write", Stage(workspace.folder).write(fixed), (made, [sample.feeds for sample in samples])
+        samples = open_inputs(inputs, fixed)
+        if not samples and (as_split(chosen) or needs_shapes(chosen, fixed)):
+            # Building for one generated input shows now, and not on the first run, if the model compiles.
+            with suppress(InputError):
+                samples = [inputs_to_run(fixed, 0, {}, {})]
+        made, path = workspace.folder / "artifact", ModelFiles(workspace.folder).write(fixed)
+        reply = pool.call(
+            Call(write_pieces, (path, made, [one.feeds for one in samples])), settings.timeout or math.inf
         )
-        pieces: list[StoredPiece] = answer_of(pool.call(request, seconds), chosen.label)
-        files = {
-            str(file.relative_to(made)): file_digest(file)
-            for file in sorted(made.rglob("*"))
-            if file.is_file()
-        }
         known = describe_values(fixed)
         takes, gives = value_infos(real_inputs(fixed.graph), known), value_infos(fixed.graph.outputs, known)
         name, version = Path(opened.label).name, installed_version("bringup")
-        made.mkdir(exist_ok=True)
-        write_manifest(
-            made, Manifest(version, name, chosen.label, _ports(takes), _ports(gives), pieces, files)
+        stored = answer_of(reply, chosen.label)
+        pieces = publish_artifact(
+            made, folder, Manifest(version, name, chosen.label, ports_of(takes), ports_of(gives), stored, {})
         )
-        described = tuple(_described(piece, made / f"piece-{index}") for index, piece in enumerate(pieces))
-        with draft_folder(folder.resolve(), replace=True) as draft:
-            for entry in list(made.iterdir()):
-                shutil.move(entry, draft)
-    notes = [*opened.notes, *([_EACH_SHAPE] if any(piece.shapes == "each" for piece in described) else [])]
-    elapsed = time.monotonic() - started
-    return CompileResult(opened.label, chosen.label, folder, takes, gives, described, elapsed, tuple(notes))
-
-
-def _guessed(model: ir.Model) -> list[Sample]:
-    """Building for one generated input shows now, and not on the first run, if the model compiles at all."""
-    with suppress(InputError):
-        return [generated_sample(model, Settings())]
-    return []
-
-
-def _check_place(folder: Path, inputs: Sequence[Path]) -> None:
-    """Only an empty folder or an earlier artifact, with nothing else in it, may be replaced."""
-    refuse_overwrite(folder, inputs)
-    if not os.path.lexists(folder):
-        return
-    if not folder.is_dir() or folder.resolve() == Path.cwd():
-        raise UsageError(
-            f"{folder} is a file or the current folder, and would be replaced. Name a new folder."
-        )
-    ours: set[str] = set()
-    with suppress(ArtifactError):
-        ours = {MANIFEST, *read_manifest(folder).files}
-    for file in folder.rglob("*"):
-        if not file.is_dir() and str(file.relative_to(folder)) not in ours:
-            raise UsageError(
-                f"{file} is no part of a sound artifact, and would be lost. Choose another folder."
-            )
-
-
-def _ports(values: Sequence[ValueInfo]) -> list[Port]:
-    return [
-        Port(value.name, value.dtype, None if value.shape is None else list(value.shape)) for value in values
-    ]
-
-
-def _described(piece: StoredPiece, folder: Path) -> CompiledPiece:
-    files = [file for file in sorted(folder.rglob("*")) if file.is_file()]
-    many = any(build.signature for build in piece.builds)
-    return CompiledPiece(
-        piece.backend,
-        str(piece.target),
-        "declared" if piece.source is None else "many" if many else "each",
-        tuple(str(file.relative_to(folder.parent)) for file in files),
-        sum(file.stat().st_size for file in files),
+    notes = (*opened.notes, _EACH_SHAPE) if any(piece.shapes == "each" for piece in pieces) else opened.notes
+    return CompileResult(
+        opened.label, chosen.label, folder, takes, gives, pieces, time.monotonic() - started, notes
     )

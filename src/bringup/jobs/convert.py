@@ -1,7 +1,5 @@
 """`convert`: write a model as ONNX, binary or text, perhaps with another opset or fixed sizes."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,14 +7,14 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from bringup import graph
-from bringup.errors import InputError, ModelError, UsageError
-from bringup.graph.flow import is_random
+from bringup.errors import InputError, ModelError, UndecidedError, UsageError
+from bringup.formats.registry import open_model
+from bringup.formats.sources import ModelSource
 from bringup.graph.walk import opset_of
-from bringup.jobs.options import Inputs, ModelSource, OneInput
-from bringup.jobs.saving import model_path, output_path, write_model
-from bringup.jobs.sources import input_files, open_model, open_samples
-from bringup.report.facts import SavedModel
+from bringup.jobs.saving import model_path, write_model
+from bringup.results.models import SavedModel
 from bringup.text import shorten
+from bringup.values.given import Inputs, OneInput, input_files
 
 
 def convert(
@@ -39,7 +37,7 @@ def convert(
     if inputs and (opset is None or not verify):
         raise UsageError("--inputs serves only to verify a change of --opset. Leave it out.")
     opened = open_model(model, params)
-    path = output_path(model_path(output, opened), input_files(inputs))
+    path = model_path(output, [*opened.files, *input_files(inputs)])
     fixed = graph.fix_dims(opened.model, dims, shapes) if dims or shapes else opened.model
     if opset is None or opset_of(fixed) in (opset, None):
         return write_model(opened, fixed, path, external_data)
@@ -56,37 +54,20 @@ def convert(
 
 def _verify(before: ir.Model, after: ir.Model, inputs: Inputs | None) -> str | None:
     """Raise if the two models differ. Return the reason if that cannot be told, and None if they agree."""
-    from bringup.diagnosis.lab import named
-    from bringup.diagnosis.samples import answer_generated, answer_given, blind_spots
-    from bringup.jobs.reference import open_reference
-    from bringup.values.compare import Tolerance, compare
+    from bringup.comparison.equivalence import EditCheck, check_equivalence
+    from bringup.comparison.runner import open_reference
 
-    if any(is_random(before, node) for node in before.graph):
-        return "The model has random operators."
-    samples = open_samples(inputs, before)
-    refusal = f"ONNX's converter does not keep this model's meaning at opset {opset_of(after)}"
-    way_out = "Nothing was written. Export the model at that opset, or take the risk with --no-verify."
-    with open_reference() as lab:
-        try:
-            answered = (
-                answer_given(lab, before, samples, {}, {})
-                if samples
-                else answer_generated(lab, before, range(2), {}, {})
-            )
-        except (InputError, ModelError) as error:
-            if samples and isinstance(error, InputError):
-                raise
-            return shorten(str(error), 300)
-        reply = lab.run_reference(after, [sample.feeds for sample, _ in answered])
-    if reply.trouble:
+    try:
+        with open_reference() as reference:
+            result = check_equivalence(reference, before, [after], EditCheck(inputs, seeds=range(2)))
+    except (InputError, ModelError, UndecidedError) as error:
+        if inputs and isinstance(error, InputError):
+            raise
+        return shorten(str(error), 300)
+    if result.verdict == "fail":
         raise ModelError(
-            f"The reference runs this model, but not at opset {opset_of(after)}: "
-            f"{shorten(reply.trouble.message, 300)} {way_out}"
+            f"ONNX's converter does not keep this model's meaning at opset {opset_of(after)}: "
+            f"{result.message}. "
+            "Nothing was written. Export the model at that opset, or take the risk with --no-verify."
         )
-    for (_, expected), outputs in zip(answered, reply.results, strict=True):
-        for name, actual in named(after, outputs).items():
-            if wrong := [entry for entry in compare(name, actual, expected[name], Tolerance()) if entry.kind]:
-                raise ModelError(f"{refusal}: {wrong[0]}. {way_out}")
-    if any(blind_spots(expected) for _, expected in answered):
-        return "The outputs hold NaN, which can hide a difference. Give other --inputs."
-    return None
+    return result.message if result.not_compared else None

@@ -1,22 +1,18 @@
 """`diagnose`: which nodes are at fault, and a reproducer for each fault."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
 
 from bringup.backends.registry import BackendSpec
 from bringup.errors import OutOfTimeError, UndecidedError
-from bringup.jobs.bench import open_bench
-from bringup.jobs.options import ModelSource, Options, Settings
-from bringup.report.html import prepare_page
-from bringup.report.json import check_report, write_report
-
-if TYPE_CHECKING:
-    from bringup.diagnosis.results import Diagnosis, Progress
+from bringup.formats.sources import ModelSource
+from bringup.jobs.options import Options, Settings
+from bringup.jobs.startup import start_job
+from bringup.output import OutputFolder
+from bringup.report.json import claim_report, write_report
+from bringup.results.verdicts import Diagnosis, Progress
 
 
 class Interrupted(KeyboardInterrupt):
@@ -39,52 +35,43 @@ def diagnose(
 
     Raises BringupError on bad input, and Interrupted, a KeyboardInterrupt, on Ctrl-C.
     """
-    started, folder = time.monotonic(), Path(output).absolute()
-    with open_bench(model, backend, Settings(**options)) as bench:
-        from bringup.diagnosis.investigation import Investigation
-        from bringup.diagnosis.reproducer import prepare_folder
-        from bringup.diagnosis.results import Diagnosis
-        from bringup.diagnosis.scout import send_scout
+    started = time.monotonic()
+    with start_job(model, backend, Settings(**options)) as job:
+        from bringup.diagnosis.diagnoser import Diagnoser
+        from bringup.diagnosis.findings import Findings
+        from bringup.diagnosis.reproducer import claim_reproducers
 
-        check_report(folder, bench.files)
-        cache = bench.open_cache()
-        search: Investigation | None = None
+        folder = OutputFolder(output, job.files)
+        claim_report(folder)
+        claim_reproducers(folder)
+        diagnoser: Diagnoser | None = None
         stop: BaseException | None = None
         try:
-            subject = bench.subject()
-            # Not before now: bad input must not cost the results of an earlier run.
-            prepare_folder(folder, bench.files)
-            search = Investigation(subject, folder, on_progress or (lambda _: None))
-            prepare_page(folder, "diagnosis")
-            send_scout(subject)
-            search.run()
+            check = job.prepare()
+            folder.clear()  # Not before now: bad input must not cost the results of an earlier run.
+            diagnoser = Diagnoser(job.oracle(check), folder.path, on_progress or (lambda _: None))
+            diagnoser.check_and_explain(check, use_cache=options.get("cache", True))
         except (UndecidedError, KeyboardInterrupt) as error:
+            folder.clear()
             stop = error
-            if search is None:
-                prepare_folder(folder, bench.files)
         finished = not isinstance(stop, OutOfTimeError | KeyboardInterrupt)
-        doubts = search.findings.doubts if search else []
-        if stop is not None and finished:
-            doubts.append(str(stop))
+        findings = diagnoser.findings if diagnoser else Findings()
+        if stop and finished:
+            findings.doubts.append(str(stop))
         result = Diagnosis(
-            search.verdict(finished) if search else "undecided",
-            *bench.labels,
-            faults=tuple(search.findings.faults.values()) if search else (),
-            drift=search.drift if search else None,
+            findings.verdict(finished),
+            *job.labels,
+            faults=tuple(findings.faults.values()),
+            drift=findings.drift,
             finished=finished,
-            unfinished=search.save_unfinished() if search else None,
-            doubts=tuple(dict.fromkeys(doubts)),
-            probes=bench.lab.probes,
+            unfinished=diagnoser.save_unfinished() if diagnoser else None,
+            doubts=tuple(dict.fromkeys(findings.doubts)),
+            probes=diagnoser.probes if diagnoser else 0,
             seconds=time.monotonic() - started,
-            notes=(*bench.notes, *(search.notes if search else ())),
-            cached_probes=min(cache.hits, bench.lab.probes) if cache else 0,
+            cached_probes=diagnoser.cached_probes if diagnoser else 0,
+            **job.caveats(findings.first_check, findings.notes),
         )
-        write_report(folder, result, "diagnosis")
-        # A pass must be seen anew each time, and what was unsteady must not be replayed.
-        if cache and (result.verdict == "pass" or result.doubts or any(f.flaky for f in result.faults)):
-            cache.forget()
-        if cache:
-            cache.prune()
+        write_report(folder.path, result, "diagnosis")
     if isinstance(stop, KeyboardInterrupt):
         raise Interrupted(result) from None
     return result

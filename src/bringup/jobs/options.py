@@ -3,27 +3,15 @@
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import IO, TYPE_CHECKING, Any, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from bringup.errors import UsageError
 
 if TYPE_CHECKING:
-    import onnx
-    import onnx_ir as ir
-    from torch.export import ExportedProgram
-
     from bringup.backends.registry import BackendSpec
-
-# A tuple is a PyTorch model with its example inputs.
-ModelSource: TypeAlias = (
-    "str | os.PathLike[str] | bytes | IO[bytes] | ir.Model | onnx.ModelProto"
-    " | tuple[Any, ...] | ExportedProgram"
-)
-OneInput: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
-Inputs: TypeAlias = OneInput | Sequence[OneInput]
+    from bringup.values.given import Inputs, OneInput
 
 
 class Options(TypedDict, total=False):
@@ -74,3 +62,8 @@ class Settings:
         for name, low, high in (("samples", 1, 10_000), ("jobs", 1, 256), ("seed", 0, 2**63)):
             if getattr(self, name) is not None and not low <= getattr(self, name) <= high:
                 raise UsageError(f"--{name} must be from {low} to {high:,}, not {getattr(self, name)}.")
+
+
+def listed(given: Any) -> list[Any]:
+    """Take one thing where a list of them is expected."""
+    return list(given) if isinstance(given, list | tuple | Set | Iterator) else [given]

@@ -1,25 +1,25 @@
-"""`repair`: get round a backend's faults in the least costly way, and prove the result."""
+"""`repair`: work around a backend's faults in the least costly way, and prove the result."""
 
 from __future__ import annotations
 
 import os
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from bringup.backends.base import Backend, DeviceError
-from bringup.backends.pytorch import TorchBackend
+from bringup.backends.base import Backend
 from bringup.backends.registry import BackendSpec
-from bringup.diagnosis.results import Progress
-from bringup.errors import OutOfTimeError, UndecidedError, UsageError
-from bringup.jobs.bench import open_bench
-from bringup.jobs.options import ModelSource, Options, Settings
-from bringup.jobs.repaired import MODEL, repaired_folder
-from bringup.jobs.wiring import open_backend
-from bringup.report.json import write_report
-from bringup.runtime.composite import Composite
-from bringup.workarounds.results import Repair
+from bringup.errors import DeviceError, OutOfTimeError, UndecidedError, UsageError
+from bringup.formats.sources import ModelSource
+from bringup.jobs.options import Options, Settings, listed
+from bringup.jobs.startup import start_job
+from bringup.jobs.wiring import open_backend, require_onnx
+from bringup.output import OutputFolder
+from bringup.report.json import claim_report, write_report
+from bringup.results.repairs import Repair
+from bringup.results.verdicts import Progress
+from bringup.workarounds.setup import Setup
+from bringup.workarounds.stored import MODEL, is_harmless, repaired_folder
 
 if TYPE_CHECKING:
     from bringup.rules.library import RuleSpec
@@ -39,55 +39,73 @@ def repair(
     `rules` are tried before the library's, and take the forms that `rewrite` does.
     Raises BringupError on bad input. No result is written unless it passed the proof.
     """
-    started, folder, settings = time.monotonic(), Path(output).absolute(), Settings(**options)
+    started, settings = time.monotonic(), Settings(**options)
     if repaired := repaired_folder(model):
         raise UsageError(f"{repaired} is repaired already. Name the original model, or {repaired / MODEL}.")
-    if isinstance(host := open_backend(backend), TorchBackend):
-        raise UsageError(f"repair gives an ONNX model, and {host.name} takes only FX graphs. Use diagnose.")
-    with open_bench(model, host, settings) as bench:
-        from bringup.jobs.repair_folder import RepairFolder
-        from bringup.jobs.repairing import Repairing
-        from bringup.jobs.rewrite import listed
+    host = require_onnx(open_backend(backend), "repair a model")
+    with start_job(model, host, settings) as job:
         from bringup.rules.library import find_rules, rule_files
+        from bringup.workarounds.folder import claim_repair, write_repair
+        from bringup.workarounds.loop import RepairRequest, repair_model
+        from bringup.workarounds.rewrites import to_fixed_dims
+        from bringup.workarounds.samples import ProofSamples
+        from bringup.workarounds.state import RepairState
 
-        own = find_rules(listed(rules))
-        target = RepairFolder(folder, [*bench.files, *rule_files(listed(rules))])
-        job = Repairing(bench, host, settings, on_progress or (lambda _: None))
-        mended, stop = None, None
+        own_rules, folder = (
+            find_rules(listed(rules)),
+            OutputFolder(output, [*job.files, *rule_files(listed(rules))]),
+        )
+        claim_report(folder)
+        claim_repair(folder)
+        # The result must be able to name what its nodes fall back on, without running a stranger's code.
+        fallback = job.reference.backend if is_harmless(job.labels[2]) else open_backend("reference")
+        fixing = to_fixed_dims(settings.dims, settings.shapes) if settings.dims or settings.shapes else None
+        state = proved = workload = stop = None
         try:
-            subject = bench.subject()
-            target.clear()  # Not before now: bad input must not cost the results of an earlier run.
-            mended = job.mend(subject, own, folder)
+            check = job.prepare()
+            folder.clear()  # Not before now: bad input must not cost the results of an earlier run.
+            state = RepairState(
+                job.oracle(check),
+                lambda setup: open_backend(setup.backend(host, fallback), settings.device),
+                on_progress or (lambda _: None),
+            )
+            samples = ProofSamples(job.source, check.samples, settings.seed)
+            proved, workload = repair_model(
+                state, samples, RepairRequest(folder.path, own_rules, fixing, settings.cache)
+            )
         except DeviceError:
             raise
         except UndecidedError as error:
-            target.clear()
+            folder.clear()
             stop = error
-        plan = mended[0].plan if mended else None
+        candidate = proved.candidate if proved else None
+        setup = candidate.setup if candidate else Setup()
         result = Repair(
-            "failed" if plan is None else "unchanged" if plan.is_empty else "repaired",
-            target.write(plan, _words(backend, host), job.fallback.label) if plan else None,
-            *bench.labels,
-            rewrites=plan.changes if plan else (),
-            disabled=plan.setup.disabled if plan else (),
-            each_shape=bool(plan and plan.setup.each_shape),
-            fallback_nodes=plan.setup.fallback_nodes if plan else (),
-            faults=tuple(job.shop.faults),
-            rejected=tuple(job.shop.rejected),
-            proof=mended[0].proof if mended else None,
-            workload=mended[1] if mended else None,
+            "failed" if candidate is None else "unchanged" if candidate.is_empty else "repaired",
+            write_repair(folder.path, candidate, _words(backend, host), fallback.label)
+            if candidate
+            else None,
+            *job.labels,
+            rewrites=candidate.changes if candidate else (),
+            disabled=setup.disabled,
+            each_shape=setup.each_shape,
+            fallback_nodes=setup.fallback_nodes,
+            faults=tuple(state.faults if state else ()),
+            rejected=tuple(state.rejected if state else ()),
+            proof=proved.proof if proved else None,
+            workload=workload,
             message=str(stop or ""),
             finished=not isinstance(stop, OutOfTimeError),
-            probes=job.shop.probes,
+            probes=state.oracle.runner.probes if state else 0,
             seconds=time.monotonic() - started,
-            notes=tuple(dict.fromkeys([*job.shop.notes, *bench.notes])),
+            **job.caveats(proved.comparison if proved else None, state.notes if state else ()),
         )
-        write_report(folder, result, "repair")
+        write_report(folder.path, result, "repair")
     return result
 
 
 def _words(given: BackendSpec, host: Backend) -> str:
     """Name a backend so that it can be opened from another folder."""
-    if isinstance(host, Composite) and host.arguments and len(host.arguments) == 1:
+    if host.arguments and len(host.arguments) == 1:
         return host.arguments[0]
     return given if isinstance(given, str) else host.label

@@ -1,7 +1,5 @@
 """`run`: run a model or an artifact once, and keep its outputs."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,23 +7,23 @@ from pathlib import Path
 import onnx_ir as ir
 
 from bringup.backends.registry import BackendSpec
-from bringup.diagnosis.samples import answer_generated
-from bringup.errors import InputError, ModelError, UsageError
-from bringup.graph.walk import real_inputs
-from bringup.jobs.options import Inputs, ModelSource, OneInput, Settings
-from bringup.jobs.reference import open_reference
-from bringup.jobs.saving import output_path
+from bringup.comparison.samples import inputs_to_run
+from bringup.errors import InputError, UsageError
+from bringup.formats.sources import ModelSource
+from bringup.jobs.options import Settings
 from bringup.jobs.session import Session, open_runnable
-from bringup.jobs.sources import input_files, open_samples
-from bringup.report.facts import RunResult
-from bringup.report.simulation import SimulatedRun
-from bringup.runtime.artifact import Artifact
+from bringup.output import output_file
+from bringup.results.models import RunResult
+from bringup.results.simulation import SimulatedRun
 from bringup.text import listing, quote
 from bringup.values.arrays import flatten
-from bringup.values.fit import Sample, fit
-from bringup.values.generate import Generator
+from bringup.values.fit import InputSet, fit
+from bringup.values.generate import InputGenerator
+from bringup.values.given import Inputs, OneInput, input_files, open_inputs
 from bringup.values.npz import write_npz
-from bringup.values.read import RawSample, read_samples
+from bringup.values.read import RawInputs, read_samples
+
+_FROM_ARTIFACT = "The inputs were generated from their types and shapes alone."
 
 
 def run(
@@ -52,16 +50,18 @@ def run(
     if inputs and (dims or shapes):
         raise UsageError("--dim and --shape size generated inputs only. Leave them out, or --inputs.")
     opened, chosen = open_runnable(model, backend, device, params)
-    path = None if output is None else output_path(output, [*opened.files, *input_files(inputs)])
+    path = None if output is None else output_file(output, [*opened.files, *input_files(inputs)])
     if path and path.suffix.lower() != ".npz":
         raise UsageError(f"The outputs are saved as an .npz file. Name it {path.stem}.npz.")
     with Session(opened.model, chosen, values or None, timeout=timeout, memory_limit=memory_limit) as session:
         if inputs:
             sample = _given(inputs, opened.model, session)
-        elif isinstance(chosen, Artifact):
-            sample = _unchecked(opened.model, settings, "The inputs were generated from the signature alone.")
+        elif not chosen.takes_parts:
+            sample = InputGenerator(opened.model, settings.dims, settings.shapes).unchecked(
+                seed, _FROM_ARTIFACT
+            )
         else:
-            sample = generated_sample(opened.model, settings)
+            sample = inputs_to_run(opened.model, seed, settings.dims, settings.shapes)
         outputs = session.run(**sample.feeds)
         simulation = session.report(**sample.feeds)
     notes = [*opened.notes, *sample.notes]
@@ -73,32 +73,13 @@ def run(
     return RunResult(*facts) if simulation is None else SimulatedRun(*facts, simulation)
 
 
-def _given(inputs: Inputs, model: ir.Model, session: Session) -> Sample:
+def _given(inputs: Inputs, model: ir.Model, session: Session) -> InputSet:
     one = inputs[0] if isinstance(inputs, list | tuple) and len(inputs) == 1 else inputs
     if isinstance(one, str | os.PathLike | Mapping):
-        raw = [RawSample("inputs", one)] if isinstance(one, Mapping) else read_samples(Path(one))
+        raw = [RawInputs("inputs", one)] if isinstance(one, Mapping) else read_samples(Path(one))
         samples = [fit(sample, model.graph, session.optional_inputs) for sample in raw]
     else:
-        samples = open_samples(inputs, model)
+        samples = open_inputs(inputs, model)
     if len(samples) > 1:
         raise InputError(f"The inputs hold {len(samples)} samples, and run takes one. Run it once for each.")
     return samples[0]
-
-
-def generated_sample(model: ir.Model, settings: Settings) -> Sample:
-    if not real_inputs(model.graph):
-        return Sample("no inputs", {})
-    # Asking the reference first keeps a bad guess at the inputs from looking like the backend's failure.
-    seeds = range(settings.seed, settings.seed + 1)
-    try:
-        with open_reference() as lab:
-            return answer_generated(lab, model, seeds, settings.dims, settings.shapes)[0][0]
-    except ModelError:  # The backend may have operators that the reference lacks.
-        note = "The reference cannot run this model, so the generated inputs are unchecked."
-        return _unchecked(model, settings, note)
-
-
-def _unchecked(model: ir.Model, settings: Settings, note: str) -> Sample:
-    generator = Generator(model, settings.dims, settings.shapes)
-    sample = generator.make(*next(generator.recipes()), settings.seed)
-    return Sample(sample.label, sample.feeds, (*sample.notes, note))

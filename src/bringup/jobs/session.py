@@ -1,8 +1,7 @@
 """`Session`: a model compiled once on a backend, to be run many times."""
 
-from __future__ import annotations
-
 import copy
+import math
 import os
 import threading
 from collections.abc import Iterable, Mapping
@@ -13,70 +12,49 @@ from typing import Any, Self
 import onnx_ir as ir
 
 from bringup.backends.base import Backend
-from bringup.backends.pytorch import TorchBackend
 from bringup.backends.registry import BackendSpec
-from bringup.errors import InputError, Kind, UsageError
+from bringup.deployment.artifact import Artifact
+from bringup.deployment.interface import interface_of
+from bringup.deployment.manifest import is_artifact
+from bringup.deployment.variants import as_run
+from bringup.errors import InputError, RunError, UsageError
+from bringup.formats.opened import Opened
+from bringup.formats.registry import open_model
+from bringup.formats.sources import ModelSource
 from bringup.graph.lookup import Index, ValueRef
 from bringup.graph.pieces import extract
 from bringup.graph.walk import name_of, real_inputs
-from bringup.jobs.options import ModelSource, OneInput, Settings
-from bringup.jobs.repaired import open_repaired
-from bringup.jobs.signature import model_of
-from bringup.jobs.sources import Opened, open_model
-from bringup.jobs.wiring import open_backend
-from bringup.runtime.artifact import Artifact
-from bringup.runtime.manifest import is_artifact
-from bringup.runtime.messages import Ask, Reply, Run
-from bringup.runtime.shaped import Shaped
-from bringup.runtime.stage import Stage
-from bringup.runtime.variants import is_open, settings_for
-from bringup.runtime.workspace import Workspace
-from bringup.text import count, listing, printable, quote, shorten, suggest
+from bringup.jobs.options import Settings
+from bringup.jobs.wiring import model_and_backend, open_backend, require_onnx
+from bringup.text import count, listing, printable, quote, suggest
 from bringup.values.arrays import Value
 from bringup.values.fit import fit
-from bringup.values.read import RawSample
-
-NO_LIMIT = 1e9  # Seconds.
-
-
-class RunError(Exception):
-    """The backend could not compile or run the model. `kind` says how it failed."""
-
-    def __init__(self, message: str, kind: Kind = "runtime-error") -> None:
-        super().__init__(message)
-        self.kind = kind
-
-
-def answer_of(reply: Reply, backend: str) -> Any:
-    if reply.trouble:
-        kind, why = reply.trouble.kind, shorten(printable(reply.trouble.message), 600)
-        raise RunError(f"The backend {backend} failed ({kind}): {why}", kind)
-    return reply.results[0]
+from bringup.values.given import OneInput
+from bringup.values.read import RawInputs
+from bringup.workers import calls
+from bringup.workers.messages import Call, Run, answer_of
+from bringup.workers.staging import ModelFiles
+from bringup.workers.workspace import Workspace
 
 
 def open_runnable(
     model: ModelSource, backend: BackendSpec | None, device: str | None, params: OneInput | None
 ) -> tuple[Opened, Backend]:
-    """Return a model and its backend. For an artifact, the model is only its signature."""
-    if repaired := open_repaired(model, backend):
-        model, backend = repaired
-    if not (isinstance(model, str | os.PathLike) and is_artifact(folder := Path(model))):
-        chosen = open_backend("ort" if backend is None else backend, device)
-        if isinstance(chosen, TorchBackend):
+    """Return a model and its backend. For an artifact, the model has only its inputs and outputs."""
+    if isinstance(model, str | os.PathLike) and is_artifact(folder := Path(model)):
+        artifact = Artifact(folder, device)
+        compiled = artifact.manifest.backend
+        if params is not None or backend not in (None, compiled, compiled.partition(":")[0]):
             raise UsageError(
-                f"{chosen.name} is for check and diagnose. To run a model, choose another backend."
+                f"{folder} is compiled already, by {printable(compiled)}. Leave out -b and --params."
             )
-        opened = open_model(model, params)
-        chosen.admit(opened.model)
-        return opened, chosen
-    artifact = Artifact(folder, device)
-    compiled = artifact.manifest.backend
-    if params is not None or backend not in (None, compiled, compiled.partition(":")[0]):
-        raise UsageError(
-            f"{folder} is compiled already, by {printable(compiled)}. Leave out -b and --params."
-        )
-    files = tuple(file for file in folder.rglob("*") if file.is_file())
-    return Opened(model_of(artifact.manifest), os.fspath(model), files, ()), artifact
+        files = tuple(file for file in folder.rglob("*") if file.is_file())
+        return Opened(interface_of(artifact.manifest), os.fspath(model), files, ()), artifact
+    model, backend = model_and_backend(model, backend)
+    chosen = require_onnx(open_backend(backend, device), "run a model")
+    opened = open_model(model, params)
+    chosen.admit(opened.model)
+    return opened, chosen
 
 
 class Session:
@@ -98,12 +76,12 @@ class Session:
         timeout: float | None = None,
         memory_limit: float | None = None,
     ) -> None:
-        self._timeout = Settings(timeout=timeout, memory_limit=memory_limit).timeout or NO_LIMIT
+        self._timeout = Settings(timeout=timeout, memory_limit=memory_limit).timeout or math.inf
         opened, resolved = open_runnable(model, backend, device, params)
         self._graph = opened.model.graph
         part = opened.model
         if outputs is not None:
-            if isinstance(resolved, Artifact):
+            if not resolved.takes_parts:
                 raise UsageError("An artifact gives only its outputs. For other values, run the model.")
             if isinstance(model, ir.Model):  # The session has its own copy, with the same names.
                 outputs = [name_of(value) for value in Index(model).values(outputs)]
@@ -115,12 +93,11 @@ class Session:
         self._notes = dict.fromkeys(opened.notes)
         self._lock = threading.Lock()  # A second worker would compile again.
         self._queue = ThreadPoolExecutor(1, "bringup-session")
-        self._closed = False
+        self._closed, self._has_report = False, resolved.has_report
         self._workspace = Workspace(memory_limit=memory_limit)
         try:
-            shaped = is_open(resolved, part) or settings_for(resolved, part)
-            self._pool = self._workspace.start(Shaped(resolved) if shaped else resolved)
-            self._path = Stage(self._workspace.folder).write(part)
+            self._pool = self._workspace.start(as_run(resolved, part))
+            self._path = ModelFiles(self._workspace.folder).write(part)
         except BaseException:
             self._workspace.close()
             raise
@@ -146,9 +123,9 @@ class Session:
     def report(self, /, *positional: Any, **named: Any) -> Any:
         """Return what the backend sees in a run on these inputs: a Simulation for `sim:`, and else None."""
         feeds = self._feeds(positional, named)
-        if not self._pool.backend.has_report:
+        if not self._has_report:
             return None
-        request = Ask("report", self._path, ({name: feeds[name] for name in self._needed},))
+        request = Call(calls.report, (self._path, {name: feeds[name] for name in self._needed}))
         with self._lock:
             return answer_of(self._pool.call(request, self._timeout), self.backend)
 
@@ -188,7 +165,7 @@ class Session:
                 raise InputError(f"The input {quote(name)} is given twice. Give it by place or by name.")
             given[name] = value
         wanted = {name: value for name, value in given.items() if name in self._needed}
-        sample = fit(RawSample("inputs", wanted), self._graph, self.optional_inputs)
+        sample = fit(RawInputs("inputs", wanted), self._graph, self.optional_inputs)
         self._notes.update(dict.fromkeys(sample.notes))
         return sample.feeds
 

@@ -1,14 +1,26 @@
-"""Importing onnx-ir without sympy, which it loads for symbolic shapes and which we never use.
+"""Starting a job quickly: the workers import their backends while this process imports onnx-ir.
 
-That import is a third of the time that a small diagnosis takes.
+onnx-ir imports sympy for symbolic shapes, which we never use. That would be a fifth of a small diagnosis,
+so it is put off until onnx-ir really calls it.
 """
 
 from __future__ import annotations
 
 import importlib
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from bringup.backends.registry import BackendSpec
+from bringup.formats.sources import ModelSource
+from bringup.jobs.options import Settings
+from bringup.jobs.wiring import model_and_backend, open_backend, reference_for
+from bringup.workers.workspace import Workspace
+
+if TYPE_CHECKING:
+    from bringup.jobs.context import JobContext
 
 _NAMED_ON_IMPORT = ("Max", "Min", "Mod", "floor", "sqrt")
 
@@ -35,3 +47,16 @@ def import_onnx_ir() -> None:
     finally:
         if sys.modules.get("sympy") is stand_in:
             del sys.modules["sympy"]
+
+
+@contextmanager
+def start_job(source: ModelSource, backend: BackendSpec | None, settings: Settings) -> Iterator[JobContext]:
+    source, spec = model_and_backend(source, backend)
+    tested = open_backend(spec, settings.device)
+    trusted = reference_for(tested, source, settings.reference)
+    with Workspace(settings.budget, settings.memory_limit) as workspace:
+        pools = workspace.start(tested), workspace.start(trusted, limited=False)
+        import_onnx_ir()
+        from bringup.jobs.context import JobContext
+
+        yield JobContext(source, settings, (tested, trusted), pools, workspace.folder)

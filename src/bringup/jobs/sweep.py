@@ -1,29 +1,26 @@
 """`sweep`: many models on many backends."""
 
-from __future__ import annotations
-
-import json
 import os
-import shutil
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
 from bringup.backends.registry import BackendSpec
-from bringup.diagnosis.matrix import Cell, Sweep, is_new, merge, support_of
-from bringup.errors import UsageError
-from bringup.files import atomic_write, refuse_overwrite, write_text
-from bringup.jobs.options import Options, Settings
-from bringup.jobs.sweeping import executors, plan
-from bringup.jobs.sweeping.task import Done, Task
-from bringup.jobs.wiring import open_backend
-from bringup.report.json import check_report
-from bringup.report.matrix import read_cells, write_matrix
-
-_JOURNAL = ".unfinished"
+from bringup.errors import InputError, UsageError
+from bringup.jobs.diagnose import diagnose
+from bringup.jobs.options import Options, Settings, listed
+from bringup.jobs.wiring import open_backend, require_onnx
+from bringup.output import OutputFolder
+from bringup.report.json import REPORT
+from bringup.report.matrix import claim_matrix, read_cells, write_matrix
+from bringup.results.sweeps import Cell, Sweep
+from bringup.sweeping import executors, plan
+from bringup.sweeping.journal import Journal
+from bringup.sweeping.matrix import sweep_of
+from bringup.sweeping.suite import judge_tests
+from bringup.sweeping.task import Task, TaskResult, result_of
 
 
 def sweep(
@@ -45,89 +42,63 @@ def sweep(
     `jobs` models run at once, and `budget` is for the whole sweep. A sweep that was stopped resumes.
     `on_cell` gets each result, with how many are done and how many there are.
     """
-    started, folder = time.monotonic(), Path(output).absolute()
-    settings, _ = Settings(**options), Settings(budget=model_budget)
+    started, settings = time.monotonic(), Settings(**options)
+    Settings(budget=model_budget)  # It refuses numbers that make no sense.
     models = [models] if isinstance(models, str | os.PathLike) else models
     if suite not in (None, "onnx") or not (models or suite) or every < 1:
         raise UsageError("Give models or folders of them, or --suite onnx; and --every of 1 or more.")
-    before = {(cell.model, cell.backend): cell for cell in _baseline(baseline)}
-    specs = [backends] if isinstance(backends, str) else backends
-    opened = list(
-        {b.label: (spec, b) for spec in specs for b in [open_backend(spec, settings.device)]}.values()
-    )
+    before = None if baseline is None else _baseline(Path(baseline))
+    folder = OutputFolder(output, [] if baseline is None else [Path(baseline)])
+    opened = [(spec, open_backend(spec, settings.device)) for spec in listed(backends)]
+    columns = plan.columns_of(opened, open_backend(settings.reference))
     each: dict[str, Any] = {**options, "jobs": 1, "budget": model_budget}
-    tasks = list(plan.model_tasks(plan.expand(models, folder), opened, each))
-    tasks += plan.suite_tasks(only, every, opened, each) if suite else ()
-    check_report(folder, [Path(baseline)] if baseline else [])
-    for task in tasks:
-        refuse_overwrite(folder / (task.folder or _JOURNAL), [Path(task.model)])
-    cells = {task.key: kept for task in tasks if (kept := _recall(folder, task))}
-    resumed, total = sum(map(len, cells.values())), sum(len(task.cases) or 1 for task in tasks)
-    left, deadline = (
-        [task for task in tasks if task.key not in cells],
-        settings.budget and started + settings.budget,
-    )
-    results = (
-        executors.run_on_dask(left, scheduler, deadline)
-        if scheduler
-        else executors.run_locally(left, settings.jobs or 1, deadline)
-    )
+    tasks = list(plan.model_tasks(plan.expand(models, folder.path), columns, each, _diagnose_model))
+    if suite:
+        tasks += plan.suite_tasks(only, every, columns, each, _judge_tests)
+    claim_matrix(folder)
+    journal = Journal(folder.path, tasks)
+    resumed, total = len(journal), sum(len(task.cases) or 1 for task in tasks)
+    left = [task for task in tasks if task.key not in journal.cells]
+    deadline = settings.budget and started + settings.budget
+    if scheduler:
+        results = executors.run_on_dask(left, scheduler, deadline)
+    else:
+        results = executors.run_locally(left, settings.jobs or 1, deadline)
     try:
         with closing(results):
             for task, done in results:
-                _keep(folder, task, done)
-                cells[task.key] = done.cells
+                journal.keep(task, done)
                 if on_cell:
-                    on_cell(done.cells[-1], sum(map(len, cells.values())), total)
+                    on_cell(done.cells[-1], len(journal), total)
     finally:
-        found = [cell for task in tasks for cell in cells.get(task.key, ())]
-        found = [replace(cell, new=is_new(cell, before.get((cell.model, cell.backend)))) for cell in found]
-        finished = len(cells) == len(tasks)
-        result = Sweep(
-            *(_verdict(found, finished), tuple(found), merge(found), support_of(found), finished),
-            has_baseline=baseline is not None,
-            resumed=resumed,
-            seconds=time.monotonic() - started,
+        cells = [cell for task in tasks for cell in journal.cells.get(task.key, ())]
+        finished = len(journal.cells) == len(tasks)
+        result = sweep_of(
+            cells, before, finished=finished, resumed=resumed, seconds=time.monotonic() - started
         )
-        if found or not (folder / "report.json").exists():
-            write_matrix(folder, result)
+        if cells or not (folder.path / REPORT).exists():
+            folder.clear()
+            write_matrix(folder.path, result)
     if finished:
-        shutil.rmtree(folder / _JOURNAL, ignore_errors=True)
+        journal.discard()
     return result
 
 
-def _verdict(cells: Sequence[Cell], finished: bool) -> Literal["pass", "fail", "error", "undecided"]:
-    new = {cell.verdict for cell in cells if cell.new}
-    if new & {"fault", "drift", "fail"}:
-        return "fail"
-    return "error" if "error" in new else "undecided" if new or not finished else "pass"
-
-
-def _baseline(path: str | os.PathLike[str] | None) -> list[Cell]:
+def _baseline(path: Path) -> list[Cell]:
     try:
-        return [] if path is None else read_cells(Path(path))
+        return read_cells(path)
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UsageError(f"--baseline: {path} is not the report.json of a sweep ({error}).") from error
 
 
-def _recall(folder: Path, task: Task) -> list[Cell]:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return [
-            cell
-            for cell in read_cells(folder / _JOURNAL / f"{task.key}.json")
-            if cell.verdict != "error" or task.cases
-        ]
-    return []
+def _diagnose_model(task: Task, folder: Path) -> TaskResult:
+    if task.found_inputs:
+        with suppress(InputError):  # They only lay beside the model, and may be meant for another.
+            options = {**task.options, "inputs": task.found_inputs}
+            return result_of(task, diagnose(task.model, task.backend, folder, **options), folder)
+    return result_of(task, diagnose(task.model, task.backend, folder, **task.options), folder)
 
 
-def _keep(folder: Path, task: Task, done: Done) -> None:
-    from bringup.diagnosis.reproducer import prepare_folder
-
-    if task.folder and (folder / task.folder).is_dir():
-        prepare_folder(folder / task.folder, [])
-    for name, data in done.files.items():
-        if (folder / name).resolve().is_relative_to((folder / task.folder).resolve()):
-            with atomic_write(folder / name) as file:
-                file.write(data)
-    entry = {"schema": 1, "results": list(map(asdict, done.cells))}
-    write_text(folder / _JOURNAL / f"{task.key}.json", json.dumps(entry))
+def _judge_tests(task: Task, _: Path) -> TaskResult:
+    backend = require_onnx(open_backend(task.backend, task.options.get("device")), "run ONNX's tests")
+    return TaskResult(judge_tests(task.cases, backend, task.backend_label, task.options))

@@ -1,82 +1,74 @@
-"""Turning what a user calls a backend, a device or an artifact into one Backend. Importing this is cheap."""
+"""Turning what a user names into a backend. Importing this is cheap.
 
-from __future__ import annotations
+Splits, simulators, devices, artifacts and repaired folders are imported only when one is named, so
+`check` and `diagnose` on a plain backend load none of that code.
+"""
 
+import os
 import re
 from pathlib import Path
 
 from bringup.backends.base import Backend
 from bringup.backends.registry import BackendSpec, parse_options, resolve
-from bringup.errors import BackendError
-from bringup.text import quote
+from bringup.errors import UsageError
+from bringup.formats.sources import ModelSource, format_of
 
 _AT_DEVICE = re.compile(r"(.*?)@((?:qemu:|(?:rpc|tracker|ssh)://).*)", re.S)
-_SPLIT_FORM = (
-    "Write it as split:TARGET=BACKEND,host=BACKEND, with [brackets] round a backend that has commas."
-)
 
 
 def open_backend(spec: BackendSpec, device: str | None = None) -> Backend:
-    """Return the backend that `spec` names, running on `device` if there is one."""
-    backend = _open(spec)
-    if device is None:
-        return backend
-    from bringup.runtime.devices.address import parse_device
-    from bringup.runtime.devices.remote import OnDevice, runs_on_devices
-    from bringup.runtime.split import Split
+    """Return the backend that `spec` names, as `-b` would, running on `device` if there is one."""
+    if device is not None:
+        from bringup.deployment.wiring import on_device
 
-    place = parse_device(device)
-    if not isinstance(backend, Split) or not any(map(runs_on_devices, backend.parts)):
-        return OnDevice(backend, place)
-    moved = {part: OnDevice(part, place) if runs_on_devices(part) else part for part in backend.parts}
-    return Split(
-        moved[backend.host],
-        nodes={name: moved[part] for name, part in backend.nodes.items()},
-        regions={name: moved[part] for name, part in backend.regions.items()},
-        spec=backend.arguments and (*backend.arguments, device),
-    )
-
-
-def artifact_backend(path: Path, device: str | None = None) -> Backend:
-    """Return a backend that runs a compiled artifact in place of the model that it is given."""
-    from bringup.runtime.artifact import Artifact
-
-    return Artifact(path, device)
-
-
-def _open(spec: BackendSpec) -> Backend:
+        return on_device(open_backend(spec), device)
     if not isinstance(spec, str) or spec.startswith("cmd:"):
         return resolve(spec)
     name, _, settings = spec.partition(":")
     if name == "split":
-        return _split(spec, settings)
+        from bringup.deployment.wiring import open_split
+
+        return open_split(spec, open_backend)
     if found := _AT_DEVICE.fullmatch(spec):
         return open_backend(found[1], found[2])
     if name == "sim":
-        from bringup.runtime.simulator import Simulator
+        from bringup.deployment.simulator import Simulator
 
         return Simulator(parse_options(settings))
     return resolve(spec)
 
 
-def _split(spec: str, settings: str) -> Backend:
-    from bringup.runtime.split import Split
+def artifact_backend(path: Path, device: str | None = None) -> Backend:
+    """Return a backend that runs a compiled artifact in place of the model that it is given."""
+    from bringup.deployment.artifact import Artifact
 
-    chosen: dict[str, str] = {}
-    # A comma ends an entry, unless it is in brackets.
-    for entry in re.findall(r"(?:\[(?:[^\[\]]|\[[^\[\]]*\])*\]|[^,])+", settings):
-        key, _, value = (part.strip() for part in entry.partition("="))
-        if not key or not value or key in chosen:
-            raise BackendError(f"split: {quote(entry)} is incomplete or repeated. {_SPLIT_FORM}")
-        chosen[key] = value[1:-1] if value.startswith("[") and value.endswith("]") else value
-    host = chosen.pop("host", "ort")
-    if not chosen:
-        raise BackendError(f"split: nothing is placed on a backend. {_SPLIT_FORM}")
-    # Parts that are written alike are one backend, so that their neighbouring nodes stay together.
-    parts = {text: _open(text) for text in dict.fromkeys([host, *chosen.values()])}
-    nodes = {
-        key.removeprefix("node:"): parts[text] for key, text in chosen.items() if key.startswith("node:")
-    }
-    regions = {key: parts[text] for key, text in chosen.items() if not key.startswith("node:")}
-    by_words = not any(".py:" in text or text.startswith("cmd:") for text in parts)
-    return Split(parts[host], nodes=nodes, regions=regions, spec=(spec,) if by_words else None)
+    return Artifact(path, device)
+
+
+def model_and_backend(source: ModelSource, backend: BackendSpec | None) -> tuple[ModelSource, BackendSpec]:
+    """A repaired folder holds a model, and names its backend. Any other model runs on ort by default."""
+    if isinstance(source, str | os.PathLike) and os.path.isdir(source):
+        from bringup.workarounds.stored import open_repaired
+
+        if repaired := open_repaired(source, backend, open_backend):
+            return repaired
+    return source, "ort" if backend is None else backend
+
+
+def require_onnx(backend: Backend, job: str) -> Backend:
+    if backend.takes != "onnx":
+        raise UsageError(
+            f"{backend.name} takes only FX graphs, in check and diagnose. To {job}, choose another backend."
+        )
+    return backend
+
+
+def reference_for(backend: Backend, source: ModelSource, reference: BackendSpec) -> Backend:
+    """Return the reference, once it is sure that the model and both backends are of one dialect."""
+    if backend.takes == "onnx":
+        return require_onnx(open_backend(reference), f"be the reference of {backend.name}")
+    if format_of(source) != "pytorch":
+        raise UsageError(f"{backend.name} takes PyTorch models. Give a .pt2 file or FILE.py:FUNCTION.")
+    if reference not in ("reference", "eager"):
+        raise UsageError(f"The reference of {backend.name} is eager PyTorch. Leave --reference out.")
+    return resolve("eager")

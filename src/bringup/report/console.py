@@ -1,7 +1,5 @@
 """Printing. Text from a model is never read as markup, and cannot steer the terminal."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path

@@ -1,51 +1,8 @@
-"""What `compile` and `device prepare` return, and how that is printed."""
-
-from __future__ import annotations
-
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+"""The results of `compile` and `device prepare` on a terminal."""
 
 from bringup.report.console import Screen, duration, short_path
-from bringup.report.facts import ValueInfo
+from bringup.results.deployment import CompileResult, PreparedDevice
 from bringup.text import count
-
-
-@dataclass(frozen=True)
-class CompiledPiece:
-    backend: str
-    target: str
-    shapes: str  # `declared`: one build takes all that the model does. Else `many` or `each` shape a build.
-    files: tuple[str, ...]
-    size: int  # In bytes.
-
-
-@dataclass(frozen=True)
-class CompileResult:
-    model: str
-    backend: str
-    path: Path
-    inputs: tuple[ValueInfo, ...]
-    outputs: tuple[ValueInfo, ...]
-    pieces: tuple[CompiledPiece, ...]
-    seconds: float
-    notes: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class PreparedRuntime:
-    backend: str
-    versions: Mapping[str, str]
-    path: Path
-    fetched: bool  # False if it was there already.
-
-
-@dataclass(frozen=True)
-class PreparedDevice:
-    device: str
-    machine: str | None  # An RPC server does not say.
-    runtimes: tuple[PreparedRuntime, ...]
-    notes: tuple[str, ...]
 
 
 def print_compile(result: CompileResult, most: int = 12) -> None:

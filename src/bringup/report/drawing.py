@@ -1,13 +1,11 @@
 """Coordinates for the drawings in HTML reports."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from bringup.diagnosis.results import Evidence
+from bringup.results.verdicts import Evidence
 
 WIDTH, HEIGHT = 150, 40
 _GAP = 18

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import base64
-import functools
 import hashlib
 import os
-import threading
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from bringup.errors import UsageError
-from bringup.files import refuse_overwrite, write_text
+from bringup.output import OutputFolder, begins_with, write_text
 from bringup.text import count, listing, printable, shorten
 
 if TYPE_CHECKING:
@@ -24,13 +20,8 @@ _MARK = b'<meta name="generator" content="bringup">'
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
-def check_page(path: Path, inputs: Iterable[Path] = ()) -> None:
-    """Raise if writing a page there would replace a file that is not an earlier page of ours."""
-    refuse_overwrite(path, inputs)
-    if path.is_file():
-        with path.open("rb") as file:
-            if _MARK not in file.read(400):
-                raise UsageError(f"{path} is not a report of bringup's, and would be replaced. Move it.")
+def claim_page(folder: OutputFolder, name: str) -> None:
+    folder.claim(name, begins_with(_MARK, within=400))
 
 
 def write_page(path: Path, template: str, result: Any) -> None:
@@ -43,13 +34,6 @@ def write_page(path: Path, template: str, result: Any) -> None:
     write_text(path, page.render(result=result, drawing=drawing, script=script, script_digest=digest))
 
 
-def prepare_page(folder: Path, template: str) -> None:
-    """Compile a page's templates in the background, while the caller waits for its workers."""
-    names = (template, "page", "parts")
-    threading.Thread(target=lambda: [_environment(folder).get_template(f"{n}.html") for n in names]).start()
-
-
-@functools.lru_cache(maxsize=1)
 def _environment(folder: Path) -> jinja2.Environment:
     import jinja2
 

@@ -1,17 +1,14 @@
 """Results as JSON."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bringup.errors import UsageError
-from bringup.files import refuse_overwrite, write_text
-from bringup.report.html import PAGE, check_page, write_page
+from bringup.output import OutputFolder, write_text
+from bringup.report.html import PAGE, claim_page, write_page
 
 SCHEMA = 1
 REPORT = "report.json"
@@ -38,21 +35,9 @@ def _plain(value: Any) -> Any:
     )
 
 
-def check_report(folder: Path, inputs: Iterable[Path]) -> None:
-    """Raise if writing a report to the folder would replace a file that is not an earlier report."""
-    path = folder / REPORT
-    refuse_overwrite(path, inputs := list(inputs))
-    check_page(folder / PAGE, inputs)
-    if not path.exists():
-        return
-    try:
-        ours = {"schema", "verdict"} <= json.loads(path.read_bytes()).keys()
-    except (OSError, ValueError, AttributeError):
-        ours = False
-    if not ours:
-        raise UsageError(
-            f"{path} is not a report of bringup's, and would be replaced. Choose another folder."
-        )
+def claim_report(folder: OutputFolder) -> None:
+    folder.claim(REPORT, lambda path: {"schema", "verdict"} <= json.loads(path.read_bytes()).keys())
+    claim_page(folder, PAGE)
 
 
 def write_report(folder: Path, result: Any, template: str) -> None:

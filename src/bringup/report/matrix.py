@@ -1,26 +1,24 @@
 """A sweep's matrix: on a terminal, and as JSON, CSV and JUnit XML."""
 
-from __future__ import annotations
-
-import csv
-import io
 import json
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from bringup.diagnosis.matrix import Cell, CellFault, Sweep
-from bringup.files import write_text
+from bringup.output import OutputFolder, begins_with, write_text
 from bringup.report.console import Screen, duration, short_path
 from bringup.report.html import PAGE
-from bringup.report.json import REPORT, SCHEMA, write_report
-from bringup.text import count, printable, shorten
+from bringup.report.json import REPORT, SCHEMA, claim_report, write_report
+from bringup.report.tables import to_csv
+from bringup.results.sweeps import Cell, CellFault, Sweep
+from bringup.text import count, printable, shorten, shorten_start
 
 _ROWS = 12
 _FAULTS = 8
+_CELL_FIELDS = ("model", "backend", "verdict", "new", "faults", "seconds", "message")
+_SUPPORT_FIELDS = ("operator", "backend", "passed", "tests")
 
 
 def read_cells(path: Path) -> list[Cell]:
@@ -37,9 +35,16 @@ def read_cells(path: Path) -> list[Cell]:
     ]
 
 
+def claim_matrix(folder: OutputFolder) -> None:
+    claim_report(folder)
+    folder.claim("report.csv", begins_with(to_csv([_CELL_FIELDS]).encode()))
+    folder.claim("support.csv", begins_with(to_csv([_SUPPORT_FIELDS]).encode()))
+    folder.claim("junit.xml", begins_with(b'<testsuites name="bringup sweep"'))
+
+
 def write_matrix(folder: Path, result: Sweep) -> None:
     write_report(folder, result, "sweep")
-    rows = [
+    cells = [
         (
             c.model,
             c.backend,
@@ -51,26 +56,14 @@ def write_matrix(folder: Path, result: Sweep) -> None:
         )
         for c in result.results
     ]
-    write_text(
-        folder / "report.csv",
-        _csv([("model", "backend", "verdict", "new", "faults", "seconds", "message"), *rows]),
-    )
+    write_text(folder / "report.csv", to_csv([_CELL_FIELDS, *cells]))
     write_text(folder / "junit.xml", _junit(result))
-    if result.support:
-        rows2 = [(entry.operator, entry.backend, entry.passed, entry.tests) for entry in result.support]
-        write_text(folder / "support.csv", _csv([("operator", "backend", "passed", "tests"), *rows2]))
+    if support := [(entry.operator, entry.backend, entry.passed, entry.tests) for entry in result.support]:
+        write_text(folder / "support.csv", to_csv([_SUPPORT_FIELDS, *support]))
 
 
 def _title(fault: Any) -> str:
     return f"{' + '.join(dict.fromkeys(fault.ops))}: {fault.kind}"
-
-
-def _csv(rows: Iterable[Iterable[object]]) -> str:
-    def text(cell: object) -> str:  # A spreadsheet would run what starts like a formula.
-        return "'" * str(cell).startswith(("=", "+", "-", "@")) + printable(str(cell))
-
-    csv.writer(buffer := io.StringIO(), lineterminator="\n").writerows(map(text, row) for row in rows)
-    return buffer.getvalue()
 
 
 def _junit(result: Sweep) -> str:
@@ -86,7 +79,8 @@ def _junit(result: Sweep) -> str:
             case = ElementTree.SubElement(suite, "testcase", names)
             if cell.verdict != "pass":
                 tag = "error" if cell.verdict in ("error", "undecided") else "failure"
-                tags[tag := tag if cell.new else "skipped"] += 1
+                tag = tag if cell.new else "skipped"  # The baseline has it too.
+                tags[tag] += 1
                 note = ElementTree.SubElement(case, tag, type=cell.verdict, message=printable(cell.message))
                 note.text = "\n".join(printable(f"{_title(f)} {f.reproducer or ''}") for f in cell.faults)
         numbers = {
@@ -112,9 +106,13 @@ def print_sweep(result: Sweep, folder: Path) -> None:
     )
     screen.headline(result.verdict, f"{sentence} ({duration(result.seconds)})")
     if len(models) <= _ROWS:
-        words = {(c.model, c.backend): c.verdict + " (new)" * (c.new and result.has_baseline) for c in cells}
+        words = {
+            (c.model, c.backend): f"{c.verdict} (new)" if c.new and result.has_baseline else c.verdict
+            for c in cells
+        }
         rows = [
-            (_tail(model), *(words.get((model, backend), "") for backend in backends)) for model in models
+            (shorten_start(model, 44), *(words.get((model, backend), "") for backend in backends))
+            for model in models
         ]
         screen.table(("model", *backends), rows)
     else:
@@ -135,7 +133,3 @@ def print_sweep(result: Sweep, folder: Path) -> None:
     if not result.finished:
         screen.line(("Unfinished. Run the same command again to resume.", "yellow"))
     screen.line(f"Report: {short_path(folder / PAGE)}, with {REPORT}, report.csv and junit.xml", wrap=False)
-
-
-def _tail(label: str) -> str:
-    return label if len(label) <= 44 else f"...{label[-41:]}"

@@ -1,14 +1,12 @@
 """Printing what is in a model, and what was written."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from bringup.report.console import Screen, short_path
-from bringup.report.facts import Inspection, NodeInfo, RunResult, SavedModel, ValueInfo
+from bringup.results.models import Inspection, NodeInfo, RunResult, SavedModel, ValueInfo
 from bringup.text import count, listing, printable, shorten
 from bringup.values.arrays import flatten
 

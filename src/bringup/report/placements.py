@@ -1,18 +1,14 @@
 """The result of `offload`, as a table for the terminal, as CSV and as Markdown."""
 
-from __future__ import annotations
-
-import csv
-import io
 import itertools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from bringup.report.console import Screen
-from bringup.report.equivalence import Equivalence, print_outcome
-from bringup.targets.results import Blocker, Placement
+from bringup.report.rewrites import print_outcome
+from bringup.report.tables import to_csv
+from bringup.results.placements import Blocker, Offload, Placement
 from bringup.text import count, listing, printable
 
 _FIELDS = (
@@ -21,15 +17,6 @@ _FIELDS = (
 _TITLES = ("target", "match", "ops", "invocations", "inside", "partitions", "MACs", "crossing")
 _MOST_EXPLAINED = 4  # With more results than this, the table stands alone.
 _MOST_BLOCKERS = 5
-
-
-@dataclass(frozen=True)
-class Offload:
-    results: tuple[Placement, ...]
-    shared: bool  # Whether the targets divided each model among them.
-    output: Path | None
-    check: Equivalence | None  # Of the written model.
-    notes: tuple[str, ...]
 
 
 def print_offload(result: Offload, every_node: bool) -> None:
@@ -43,13 +30,14 @@ def print_offload(result: Offload, every_node: bool) -> None:
 
     screen.line((aligned(_TITLES), "dim"), indent=2, wrap=False)
     for model, group in itertools.groupby(result.results, lambda row: row.model):
-        screen.line((model, "bold"), " (shared)" * result.shared, wrap=False)
+        screen.line((model, "bold"), " (shared)" if result.shared else "", wrap=False)
         for row in group:
             screen.line(aligned(_cells(row)), indent=2, wrap=False)
             if len(row.by_pattern) > 1 and row.invocations:
                 screen.line((screen.fit(_by_pattern(row, 3), 4), "dim"), indent=4)
-    for row in result.results if every_node or len(result.results) <= _MOST_EXPLAINED else ():
-        _explain(screen, row, len(result.results) > 1, every_node)
+    if every_node or len(result.results) <= _MOST_EXPLAINED:
+        for row in result.results:
+            _explain(screen, row, len(result.results) > 1, every_node)
     if not every_node and any(row.rejected for row in result.results):
         screen.line(("--rejected lists each node that stays on the host, with its reason.", "dim"))
     print_closing(screen, result)
@@ -111,17 +99,12 @@ def _bytes(size: int | None) -> str:
     return f"{size / 1000**power:.1f} {' kMGT'[power]}B" if power else f"{size} B"
 
 
-def to_csv(result: Offload) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*_FIELDS, "by_pattern"])
-    for row in result.results:
-        cells = [*(getattr(row, name) for name in _FIELDS), _by_pattern(row, len(row.by_pattern))]
-        # A spreadsheet would run a cell that starts like a formula.
-        writer.writerow(
-            re.sub(r"^(?=\s*[=+\-@])", "'", printable(c)) if isinstance(c, str) else c for c in cells
-        )
-    return text.getvalue()
+def offload_csv(result: Offload) -> str:
+    rows = [
+        [*(getattr(row, name) for name in _FIELDS), _by_pattern(row, len(row.by_pattern))]
+        for row in result.results
+    ]
+    return to_csv([[*_FIELDS, "by_pattern"], *rows])
 
 
 def to_markdown(result: Offload) -> str:

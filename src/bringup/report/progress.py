@@ -13,7 +13,7 @@ from bringup.report.console import Screen
 from bringup.text import count, printable
 
 if TYPE_CHECKING:
-    from bringup.diagnosis.results import Progress
+    from bringup.results.verdicts import Progress
 
 _SECONDS_BETWEEN_LINES = 10
 

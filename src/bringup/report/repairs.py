@@ -1,13 +1,11 @@
 """The result of `repair` on a terminal. It fits on one screen."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from bringup.report.console import Screen, duration, short_path
 from bringup.report.html import PAGE
+from bringup.results.repairs import Proof, Repair, Workload
 from bringup.text import count, listing
-from bringup.workarounds.results import Proof, Repair, Workload
 
 _RULES = 6
 

@@ -1,18 +1,12 @@
-"""The result of `rewrite`, and how it is shown."""
-
-from __future__ import annotations
+"""The result of `rewrite` on a terminal, and the list of rules."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import onnx_ir as ir
-
-from bringup.report.console import Screen
-from bringup.report.equivalence import Equivalence, print_outcome
-from bringup.rules.driver import Firing, Skipped, Stop
+from bringup.report.console import Screen, short_path
+from bringup.results.rewrites import Equivalence, Firing, Rewrite
 from bringup.rules.rule import Rule
 from bringup.text import count, listing, quote
 
@@ -24,29 +18,32 @@ _STOPS = {
 _MOST_SKIPS = 6
 
 
-@dataclass(frozen=True)
-class Rewrite:
-    verdict: Literal["rewritten", "unchanged", "failed"]
-    model: ir.Model | None = field(repr=False)  # None if it failed the check.
-    output: Path | None
-    stopped: Stop
-    nodes_before: int
-    nodes_after: int
-    fired: tuple[Firing, ...]
-    skipped: tuple[Skipped, ...]
-    check: Equivalence | None  # None if nothing fired, or no check was wanted.
-    notes: tuple[str, ...]
-
-
 def without_model(result: Rewrite) -> dict[str, Any]:
     return {name: value for name, value in vars(result).items() if name != "model"}
+
+
+def print_outcome(
+    screen: Screen, check: Equivalence | None, output: Path | None, *, changed: bool = True
+) -> None:
+    if check is not None and check.verdict == "fail":
+        screen.line(("The result differs from the original, so nothing was written.", "bold red"))
+        screen.line(check.message, indent=2)
+    elif check is not None:
+        inner = f" and {count(check.inner_values, 'inner value')}" if check.inner_values else ""
+        screen.line(("Checked", "green"), f": the outputs{inner} agree, to within {check.max_error:.2g}.")
+        if check.message:
+            screen.line((check.message, "yellow"))
+    if output is not None:
+        screen.line(
+            f"Wrote {short_path(output)}{'' if check or not changed else ', not checked'}", wrap=False
+        )
 
 
 def print_rewrite(result: Rewrite) -> None:
     screen = Screen()
     by_rule: dict[str, list[Firing]] = defaultdict(list)
     for firing in result.fired:
-        by_rule[firing.rule + " (approximate)" * firing.approximate].append(firing)
+        by_rule[f"{firing.rule} (approximate)" if firing.approximate else firing.rule].append(firing)
     if by_rule:
         sizes = f"{result.nodes_before:,} nodes became {result.nodes_after:,}"
         screen.line((count(len(result.fired), "rewrite"), "bold"), f": {sizes}.")
@@ -88,5 +85,5 @@ def print_rules(families: Mapping[str, Sequence[Rule]]) -> None:
     for family, rules in families.items():
         screen.line((family, "bold"))
         for rule in rules:
-            screen.line(rule.name, (" (approximate)" * rule.approximate, "yellow"), indent=2)
+            screen.line(rule.name, (" (approximate)" if rule.approximate else "", "yellow"), indent=2)
             screen.line((rule.summary, "dim"), indent=4)

@@ -1,21 +1,11 @@
 """A simulated accelerator's readings, as a table."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
-
 from bringup.report.console import Screen
-from bringup.report.facts import RunResult
-from bringup.runtime.readings import InvocationReading, Simulation
-from bringup.text import count, listing
+from bringup.results.simulation import InvocationReading, Simulation
+from bringup.text import count, listing, shorten_start
 
 _MOST_ROWS = 60
 _NAME_WIDTH = 20
-
-
-@dataclass(frozen=True)
-class SimulatedRun(RunResult):
-    simulation: Simulation
 
 
 def print_simulation(screen: Screen, simulation: Simulation) -> None:
@@ -42,7 +32,7 @@ def print_simulation(screen: Screen, simulation: Simulation) -> None:
 
 
 def _row(one: InvocationReading) -> tuple[object, ...]:
-    name = one.nodes[0] if len(one.nodes[0]) <= _NAME_WIDTH else f"...{one.nodes[0][3 - _NAME_WIDTH :]}"
+    name = shorten_start(one.nodes[0], _NAME_WIDTH)
     results = [tensor for tensor in one.tensors if tensor.role in ("sum", "output")]
     span = f"{results[0].low:.3g}..{results[0].high:.3g}" if results else ""
     return one.index, name, span, *map(_share, (one.saturated, one.vanished, one.error, one.total_error))

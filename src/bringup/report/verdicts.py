@@ -1,15 +1,13 @@
 """The results of `check` and `diagnose` on a terminal. Each fits on one screen."""
 
-from __future__ import annotations
-
 from collections import Counter
 from pathlib import Path
 
-from bringup.diagnosis.results import CheckResult, Diagnosis, Drift, Fault
 from bringup.report.console import Screen, duration, short_path
 from bringup.report.html import PAGE
-from bringup.text import count, listing, shorten
-from bringup.values.compare import Difference, show
+from bringup.results.differences import Difference, show
+from bringup.results.verdicts import CheckResult, Diagnosis, Drift, Fault
+from bringup.text import count, listing, shorten, shorten_start
 
 _FULL_FAULTS = 3
 _BRIEF_FAULTS = 12
@@ -23,6 +21,8 @@ def print_check(result: CheckResult) -> None:
     if failing:
         which = f"{len(failing)} of {total}" if len(result.samples) > 1 else failing[0].label
         screen.headline("fail", f"{result.backend}: {failing[0].kind} on {which}")
+    elif result.verdict == "undecided":
+        screen.headline("undecided", f"{result.backend} could not be compared with {result.reference}")
     else:
         screen.headline("pass", f"{result.backend} agrees with {result.reference} on {total}")
     shown = max(
@@ -72,7 +72,9 @@ def print_diagnosis(result: Diagnosis, folder: Path) -> None:
         "drift": f"{result.backend} differs by rounding that grows; no node is at fault",
         "undecided": "no node can be blamed" if result.finished else "stopped before a verdict",
     }[result.verdict]
-    probes = count(result.probes, "probe") + f", {result.cached_probes} cached" * bool(result.cached_probes)
+    probes = count(result.probes, "probe") + (
+        f", {result.cached_probes} cached" if result.cached_probes else ""
+    )
     screen.headline(result.verdict, f"{sentence} ({probes}, {duration(result.seconds)})")
     brief = len(result.faults) > _FULL_FAULTS
     for number, fault in enumerate(result.faults[:_BRIEF_FAULTS], 1):
@@ -134,7 +136,6 @@ def _print_drift(screen: Screen, drift: Drift) -> None:
     if drift.start:
         screen.line(screen.fit(f"It first leaves the tolerance at {drift.start}", 2, 2), indent=2)
     rows = [
-        (f"{step.error:.1e}", shorten(step.op, 22), "..." * (len(step.node) > 40) + step.node[-40:])
-        for step in drift.growth
+        (f"{step.error:.1e}", shorten(step.op, 22), shorten_start(step.node, 43)) for step in drift.growth
     ]
     screen.table(("error", "operator", "node"), rows)

@@ -1,8 +1,9 @@
 """Rewriting graphs by rule: a pattern, a condition and a replacement."""
 
+from bringup.results.rewrites import Firing, Skipped
 from bringup.rules.builder import Builder
 from bringup.rules.draft import RuleDeclinedError
-from bringup.rules.driver import Firing, Rewritten, Skipped, apply_rules
+from bringup.rules.driver import Rewritten, apply_rules
 from bringup.rules.library import all_rules, families, find_rules
 from bringup.rules.match import Match
 from bringup.rules.rule import Rule, rule

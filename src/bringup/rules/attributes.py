@@ -1,7 +1,5 @@
 """Attributes as plain Python values, with their defaults, wherever an opset keeps them."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from typing import Any
@@ -10,9 +8,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from bringup.graph.operators import Trait, has_trait
 from bringup.text import printable, shorten
 
-_WINDOWED = frozenset("Conv ConvTranspose ConvInteger QLinearConv MaxPool AveragePool LpPool".split())
 # For each spatial axis. The schemas give these defaults only in words.
 _WINDOW_DEFAULTS = {"strides": [1], "dilations": [1], "pads": [0, 0], "output_padding": [0]}
 
@@ -64,7 +62,7 @@ def _stated_defaults(op: str, domain: str, opset: int) -> dict[str, Any]:
 
 def default_of(node: ir.Node, name: str, opset: int, rank: int | None) -> Any:
     """Return what a node does when it omits an attribute, or None. `rank` is its first input's."""
-    if rank is not None and node.op_type in _WINDOWED and name in _WINDOW_DEFAULTS:
+    if rank is not None and has_trait(node.op_type, Trait.WINDOWED) and name in _WINDOW_DEFAULTS:
         return _WINDOW_DEFAULTS[name] * (rank - 2)
     if rank is not None and (node.op_type, name) == ("Transpose", "perm"):
         return list(reversed(range(rank)))

@@ -1,7 +1,5 @@
 """Making the nodes of a replacement, in the form that the model's opset wants."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """A private copy of a model that is edited in place. An edit can be tried, and taken back."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +10,7 @@ from bringup.graph.copy import copy_model
 from bringup.graph.external import is_large
 from bringup.graph.flow import needed_for
 from bringup.graph.load import add_notes
+from bringup.graph.operators import Trait, has_trait
 from bringup.graph.partition import TARGET
 from bringup.graph.shapes import Inferred
 from bringup.graph.walk import called_functions, name_of, nested_nodes, reads, subgraphs
@@ -19,10 +18,6 @@ from bringup.rules.facts import Facts
 from bringup.text import listing, quote
 
 RULE = "bringup.rule"  # The key, in a node's metadata, of the rule that made it.
-# Operators that only move elements about.
-LAYOUT = frozenset(
-    "Concat Expand Flatten Gather Identity Pad Reshape Slice Split Squeeze Transpose Unsqueeze".split()
-)
 
 
 class RuleDeclinedError(Exception):
@@ -161,7 +156,7 @@ class Draft(Facts):
 
     def _inherit(self, edit: Edit) -> None:
         root = edit.old[0]
-        working = [node for node in edit.old if node is root or node.op_type not in LAYOUT]
+        working = [node for node in edit.old if node is root or not has_trait(node.op_type, Trait.MOVES)]
         origins = tuple(dict.fromkeys(name for node in working for name in self.origins[node]))
         for node in edit.new:
             twin = next((old for old in edit.old if old.op_type == node.op_type), root)

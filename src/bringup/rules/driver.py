@@ -1,39 +1,19 @@
 """Applying rules until none fires, or a limit is reached."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import onnx_ir as ir
 
 from bringup.errors import UsageError
 from bringup.graph.collector import collector_paused
 from bringup.graph.walk import name_of
+from bringup.results.rewrites import Firing, Skipped, Stop
 from bringup.rules.draft import Draft, Edit
 from bringup.rules.rule import Rule
 from bringup.text import quote, suggest
-
-Stop = Literal["done", "max-rewrites", "budget"]
-
-
-@dataclass(frozen=True)
-class Firing:
-    rule: str
-    nodes: tuple[str, ...]  # Their names in the given model.
-    approximate: bool
-
-
-@dataclass(frozen=True)
-class Skipped:
-    """A rule's pattern fitted a node, and the rule gave a reason to leave it."""
-
-    rule: str
-    node: str
-    reason: str
 
 
 @dataclass(frozen=True)

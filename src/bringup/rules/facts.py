@@ -1,27 +1,24 @@
 """What is known of each value of a graph: its type, its shape, and whether and what constant it is."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 
+from bringup.graph.evaluate import evaluate, infer_node
 from bringup.graph.flow import is_random
+from bringup.graph.operators import Trait, has_trait
 from bringup.graph.refine import describe_values
-from bringup.graph.shapes import Dims, Inferred, from_type_proto, is_static
-from bringup.graph.walk import constant_of, name_of, subgraphs, writes
+from bringup.graph.shapes import Dims, Inferred, volume
+from bringup.graph.walk import constant_of, name_of, opset_of, subgraphs, writes
 from bringup.rules.attributes import default_of, formal_names, plain, schema_of
-from bringup.rules.evaluate import evaluate
 from bringup.values.arrays import Array
 
 MAX_CONSTANT_BYTES = 2**30
 SMALL = 1024  # Elements. Larger tensors are weights, and never settings or shapes.
 _UNKNOWN = Inferred(None, None)
-_SIZED_BY_DATA = ("NonZero", "Unique", "Compress")
 
 
 def describe_model(model: ir.Model) -> dict[str, Inferred]:
@@ -32,7 +29,7 @@ def describe_model(model: ir.Model) -> dict[str, Inferred]:
 class Facts:
     def __init__(self, model: ir.Model, known: Mapping[str, Inferred] | None = None) -> None:
         self.model = model
-        self.opset = model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0))
+        self.opset = opset_of(model) or 0
         known = describe_model(model) if known is None else known
         graph = model.graph
         values = (*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs))
@@ -90,10 +87,7 @@ class Facts:
         return self.known.get(value, _UNKNOWN).dtype
 
     def size(self, value: ir.Value) -> int | None:
-        dims = self.dims(value)
-        return (
-            math.prod(d for d in dims if isinstance(d, int)) if dims is not None and is_static(dims) else None
-        )
+        return volume(self.dims(value))
 
     def nbytes(self, value: ir.Value) -> int | None:
         size, dtype = self.size(value), self.dtype(value)
@@ -157,7 +151,7 @@ class Facts:
         results = None
         if len(arrays) == len(given) and self._is_affordable(node, arrays):
             feeds = {name_of(value): array for value, array in arrays.items()}
-            results = evaluate(ir.serde.serialize_node(node), self.opset, feeds)
+            results = evaluate(node, self.opset, feeds)
         made: dict[ir.Value, Array | None] = {}
         for value in node.outputs:
             array, dtype = (results or {}).get(name_of(value)), self.dtype(value)
@@ -179,7 +173,8 @@ class Facts:
                 return False
         sizes = [self.nbytes(value) for value in writes(node)]
         return all(
-            node.op_type in _SIZED_BY_DATA if size is None else size <= MAX_CONSTANT_BYTES for size in sizes
+            has_trait(node.op_type, Trait.SIZED_BY_DATA) if size is None else size <= MAX_CONSTANT_BYTES
+            for size in sizes
         )
 
     def infer(self, node: ir.Node, arrays: Mapping[ir.Value, Array] | None = None) -> None:
@@ -190,20 +185,9 @@ class Facts:
         if schema is None or any(self.dtype(value) is None for value in given):
             return
         arrays = dict(self._settings(given)) if arrays is None else arrays
-        types = {
-            name_of(v): onnx.helper.make_tensor_type_proto(int(self.dtype(v) or 0), self.dims(v))
-            for v in given
-        }
-        data = {name_of(v): onnx.numpy_helper.from_array(a) for v, a in arrays.items() if a.size <= SMALL}
-        try:
-            results = onnx.shape_inference.infer_node_outputs(
-                schema, ir.serde.serialize_node(node), types, data
-            )
-        except Exception as error:  # ONNX's C++ throws several kinds.
-            raise ValueError(str(error)) from error
-        for value in writes(node):
-            if name_of(value) in results:
-                self.known[value] = from_type_proto(results[name_of(value)]) or _UNKNOWN
+        small = {name_of(value): array for value, array in arrays.items() if array.size <= SMALL}
+        results = infer_node(node, schema, {name_of(value): self.known[value] for value in given}, small)
+        self.known.update({value: results[name_of(value)] for value in writes(node) if value.name in results})
 
     def _settings(self, values: Iterable[ir.Value]) -> Iterable[tuple[ir.Value, Array]]:
         """Yield the constants that may decide a shape: short vectors and scalars."""

@@ -1,7 +1,5 @@
 """The built-in rules by family, and finding rules by name or in a user's file."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import os

@@ -1,7 +1,5 @@
 """One place where a pattern fits, and what a rule may ask about it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Fitting a pattern to a graph at one node, and saying why it does not fit."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from bringup.formats.relay import SOURCE_OP
+from bringup.graph.operators import Trait, has_trait
+from bringup.graph.origins import SOURCE_OP
 from bringup.graph.shapes import describe
 from bringup.graph.walk import name_of
 from bringup.rules.attributes import attribute_names, default_of, formal_names, plain, same, show
@@ -21,7 +20,6 @@ from bringup.rules.pattern import Pattern, Step, Wildcard
 from bringup.text import quote
 from bringup.values.arrays import Array
 
-_COMMUTATIVE = frozenset("Add Mul And Or Xor Equal Max Min Sum Mean BitwiseAnd BitwiseOr BitwiseXor".split())
 _MOST_PERMUTED = 5
 _TRIES_A_STEP = 2000  # Only a pattern that is symmetric many times over comes near it.
 # These follow from the weights and the outputs, or have no effect at inference.
@@ -29,7 +27,7 @@ _IMPLIED = {("Conv", "kernel_shape"), ("ConvTranspose", "kernel_shape"), ("Batch
 
 
 @dataclass(frozen=True)
-class Miss:
+class Mismatch:
     """The nearest that a pattern came to fitting."""
 
     progress: float
@@ -43,7 +41,7 @@ class Matcher:
     ) -> None:
         """With `exact`, a node that came from Relay must come from one of its step's sources."""
         self.pattern = pattern
-        self.miss: Miss | None = None
+        self.miss: Mismatch | None = None
         self._facts = facts
         self._is_free = is_free
         self._exact = exact
@@ -68,13 +66,17 @@ class Matcher:
                 yield Match(
                     self._facts, list(self._nodes), dict(self._values), dict(self._wildcards), self._is_free
                 )
-        self.miss = Miss(np.inf, f"{quote(self.pattern.name)} fits in too many ways to try them all", (root,))
+        self.miss = Mismatch(
+            np.inf, f"{quote(self.pattern.name)} fits in too many ways to try them all", (root,)
+        )
 
     def missed(self, reason: str, node: ir.Node | None = None, progress: float = 0) -> bool:
         """Record a failure, unless another came nearer. `progress`, under 1, ranks those of one step."""
         progress += len(self._nodes)
         if self.miss is None or progress > self.miss.progress:
-            self.miss = Miss(progress, reason, (*itertools.islice(self._nodes, 16), *filter(None, [node])))
+            self.miss = Mismatch(
+                progress, reason, (*itertools.islice(self._nodes, 16), *filter(None, [node]))
+            )
         return False
 
     def _candidates(self, step: Step) -> Sequence[ir.Node]:
@@ -107,7 +109,7 @@ class Matcher:
 
     def _orders(self, step: Step, node: ir.Node) -> Iterator[Sequence[ir.Value | None]]:
         if (
-            step.op in _COMMUTATIVE
+            has_trait(step.op, Trait.COMMUTES)
             and not step.domain
             and len(node.inputs) == len(step.inputs) <= _MOST_PERMUTED
         ):

@@ -1,7 +1,5 @@
 """Patterns: small graphs whose inputs are wildcards, read from ONNX text or taken from a model."""
 
-from __future__ import annotations
-
 import difflib
 import re
 from collections import defaultdict
@@ -13,8 +11,8 @@ import onnx
 import onnx_ir as ir
 
 from bringup.errors import UsageError
-from bringup.formats.relay import SOURCE_OP
 from bringup.graph.load import bare_code
+from bringup.graph.origins import SOURCE_OP
 from bringup.graph.schemas import runtime_schemas
 from bringup.graph.shapes import Inferred, from_type_proto
 from bringup.rules.attributes import attribute_names, history, plain
@@ -176,7 +174,8 @@ def _step(node: onnx.NodeProto, constants: Mapping[str, Array], opset: int) -> S
     # A constant that other opsets keep as an attribute is compared as one, so that it matches both.
     inputs = list(node.input)
     schema = next((one for one in reversed(versions) if one.since_version <= opset), None)
-    for index, formal in enumerate(schema.inputs[: len(inputs)] if schema else ()):
+    formals = schema.inputs[: len(inputs)] if schema else []
+    for index, formal in enumerate(formals):
         if formal.name in known and inputs[index] in constants:
             attributes[formal.name], inputs[index] = plain(constants[inputs[index]]), ""
     sources = tuple(entry.value for entry in node.metadata_props if entry.key == SOURCE_OP)

@@ -1,7 +1,5 @@
 """Rules, and trying one on a node."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The geometry of sliding windows, which convolution and pooling share."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from bringup.rules.draft import RuleDeclinedError
@@ -41,8 +39,12 @@ def windows_of(m: Match) -> list[Window]:
             raise RuleDeclinedError("its padding depends on a size that is not fixed")
         if auto.startswith("SAME"):
             total = span - 1 - ((size or 1) - 1) % stride
-            if total < 0 or dilation > 1:
+            # A stride longer than the kernel leaves elements over, and some runtimes skip half of them first.
+            skips = total < (-1 if auto == "SAME_UPPER" else -2)
+            is_agreed = not skips if m.node.op_type == "Conv" else total >= 0 and dilation == 1
+            if not is_agreed:
                 raise RuleDeclinedError("runtimes disagree on this form of auto_pad")
+            total = max(total, 0)
             before = total // 2 if auto == "SAME_UPPER" else total - total // 2
             after = total - before
         elif size is not None and size + before + after < span:

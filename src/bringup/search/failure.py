@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Container
 from dataclasses import dataclass
 from typing import Literal
 
 from bringup.errors import Kind
-from bringup.values.compare import Difference
-from bringup.values.error_map import ErrorMap
-
-_SIGNATURE_WORDS = 10
+from bringup.results.differences import Difference, ErrorMap
 
 
 @dataclass(frozen=True)
@@ -25,11 +20,17 @@ class Failure:
     differences: tuple[Difference, ...] = ()
     stage: str = ""  # Where the compiler can be stopped, and will have failed in this way.
     error_map: ErrorMap | None = None
+    is_measured: bool = True  # False for drift that is only small: no noisy run could show it to be rounding.
 
     @property
     def is_silent(self) -> bool:
         """Whether the backend ran, and gave a wrong answer."""
         return self.kind in ("wrong-value", "wrong-shape")
+
+    @property
+    def words(self) -> str:
+        """The signature without its site: what the message says, and not where it was raised."""
+        return self.signature.partition("|")[2]
 
     def matches(self, other: Failure | None) -> bool:
         """Say whether `other` is this failure again. The size of an error never counts: it can vary."""
@@ -44,12 +45,3 @@ class Failure:
 
 def is_fault(failure: Failure | None) -> bool:
     return failure is not None and failure.kind != "drift"
-
-
-def signature_of(message: str, site: str, names: Container[str]) -> str:
-    """Reduce a message to the words that stay as a model shrinks: no names, numbers, shapes or paths."""
-    text = re.sub(r"\[[^\]]*\]|\{[^}]*\}|<[^>]*>", " ", message)
-    tokens = (token.strip(".:") for token in re.split(r"""[\s,;()'"`=]+""", text))
-    words = [token for token in tokens if re.fullmatch(r"[A-Za-z_.-]+", token) and token not in names]
-    words = [word for word in words if word.rpartition(".")[2] not in names]  # An operator with its domain.
-    return f"{site}|{' '.join(words[:_SIGNATURE_WORDS])}"

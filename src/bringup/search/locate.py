@@ -1,12 +1,11 @@
 """From a failing set of nodes to one that fails in the same way, and needs every node it has."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from bringup.search.failure import Failure, is_fault
+from bringup.search.minimise import minimal_subset
 from bringup.search.program import Flow, Nodes, Prober, Program, representatives
 from bringup.search.shrinker import Shrinker
 
@@ -31,36 +30,60 @@ def locate(
     *,
     blame_earlier: bool = True,
 ) -> Located:
+    """Narrow a failure down. With `blame_earlier`, an error gives way to a failure that causes it."""
+
     def test(nodes: Nodes) -> Failure | None:
         return prober.probe(nodes, like) if nodes else None
+
+    def nearest_first(found: Sequence[int], rest: Sequence[int]) -> list[int]:
+        """A fault's nodes are usually neighbours, so this order makes probes few and small."""
+        if found:
+            return flow.by_distance(frozenset(found), frozenset(rest))
+        return flow.in_flow_order(frozenset(rest))
 
     like = start.failure
     shrinker = Shrinker(start.nodes, start.failure, test, len, on_accept)
     if len(start.nodes) > 1:
         _follow_hints(shrinker, flow, program.suspects(start.failure) & start.nodes)
     if not start.failure.is_silent and len(shrinker.best) > MAX_CULPRITS:
-        few = representatives(program, shrinker.best)  # An error seldom depends on the data.
-        any(shrinker.offer(nodes) for nodes in (few, flow.around(few) & shrinker.best))
+        # An error seldom depends on the data, so one node can speak for all that compile alike.
+        few = representatives(program, shrinker.best)
+        shrinker.offer_first([few, flow.around(few) & shrinker.best])
     if len(shrinker.best) > 1:
         like = prober.earliest(shrinker.best, like)
     _keep_halves(shrinker, flow)
     # The failure may have been seen on the model as a whole, and not yet on any cut of it.
     if shrinker.best == start.nodes and not start.failure.matches(test(start.nodes)):
         return Located(start.nodes, start.failure, "elusive")
-    if not _find_culprits(shrinker, flow):
-        return Located(shrinker.best, shrinker.failure, "wide")
-    _drop_each(shrinker)
-    # A wrong type, shape or index can make an innocent reader raise. Then the fault is in what comes
-    # before, which shows it as a wrong answer, or as an error of a later stage.
-    for node in sorted(shrinker.best) if blame_earlier and not shrinker.failure.is_silent else ():
-        before = shrinker.best - {node}
-        if before and before.isdisjoint(flow.consumers[node]):
-            failure = prober.probe(before)
-            # Shape arithmetic can raise just because a cut made it an output.
-            is_own = is_fault(failure) and program.context(before) == before
-            if failure is not None and (failure.is_silent or is_own):
-                return locate(program, flow, prober, Located(before, failure), on_accept)
-    return Located(shrinker.best, shrinker.failure)
+    needed = minimal_subset(
+        sorted(shrinker.best),
+        lambda nodes: shrinker.offer(frozenset(nodes)),
+        arrange=nearest_first,
+        most=MAX_CULPRITS,
+    )
+    found = Located(shrinker.best, shrinker.failure, "minimal" if needed else "wide")
+    if needed and blame_earlier and (cause := earlier_failure(program, flow, prober, found)):
+        return locate(program, flow, prober, cause, on_accept)
+    return found
+
+
+def earlier_failure(program: Program, flow: Flow, prober: Prober, found: Located) -> Located | None:
+    """Return how the nodes of an error fail without one of their last readers, if they do.
+
+    A wrong type, shape or index can make an innocent reader raise. The nodes before it then show the
+    fault by themselves, as a wrong answer or as an error of a later stage.
+    """
+    if found.failure.is_silent:
+        return None
+    for node in sorted(found.nodes):
+        before = found.nodes - {node}
+        if not before or not before.isdisjoint(flow.consumers[node]):
+            continue
+        failure = prober.probe(before)
+        # Shape arithmetic can raise just because a cut made it an output, so there only an answer counts.
+        if failure and is_fault(failure) and (failure.is_silent or program.context(before) == before):
+            return Located(before, failure)
+    return None
 
 
 def _follow_hints(shrinker: Shrinker[Nodes], flow: Flow, suspects: Nodes) -> None:
@@ -73,9 +96,9 @@ def _follow_hints(shrinker: Shrinker[Nodes], flow: Flow, suspects: Nodes) -> Non
             shrinker.offer(frozenset(cone))
     elif len(suspects) == 1:
         cone = flow.upstream(first, shrinker.best)
-        any(shrinker.offer(frozenset(cone[:size])) for size in (1, 8, 64, len(cone)))
+        shrinker.offer_first(frozenset(cone[:size]) for size in (1, 8, 64, len(cone)))
     else:
-        any(shrinker.offer(nodes) for nodes in (first, suspects, flow.around(suspects) & shrinker.best))
+        shrinker.offer_first([first, suspects, flow.around(suspects) & shrinker.best])
 
 
 def _keep_halves(shrinker: Shrinker[Nodes], flow: Flow) -> None:
@@ -83,37 +106,5 @@ def _keep_halves(shrinker: Shrinker[Nodes], flow: Flow) -> None:
         order = flow.in_flow_order(shrinker.best)
         half, quarter = len(order) // 2, len(order) // 4
         parts = order[:half], order[half:], order[quarter : len(order) - quarter]
-        if not any(shrinker.offer(frozenset(part)) for part in parts):
+        if not shrinker.offer_first(map(frozenset, parts)):
             return
-
-
-def _find_culprits(shrinker: Shrinker[Nodes], flow: Flow) -> bool:
-    """Find needed nodes one at a time: the last node of the shortest failing prefix is always one.
-
-    Looking next among the neighbours of those found makes later searches short, and their probes small.
-    """
-    known: Nodes = frozenset()
-    while (pool := shrinker.best - known) and not shrinker.offer(known):
-        if len(known) == MAX_CULPRITS:
-            return False
-        order = flow.by_distance(known, pool) if known else flow.in_flow_order(pool)
-        known |= {order[_shortest_prefix(shrinker, known, order) - 1]}
-    return True
-
-
-def _shortest_prefix(shrinker: Shrinker[Nodes], known: Nodes, order: Sequence[int]) -> int:
-    # Invariant: `known` with the first `high` fails, and with the first `low` does not.
-    low, high = 0, len(order)
-    while high - low > 1:
-        middle = (low + high) // 2
-        size = min(middle, 3 * low + 1) if known else middle
-        if shrinker.offer(known.union(order[:size])):
-            high = size
-        else:
-            low = size
-    return high
-
-
-def _drop_each(shrinker: Shrinker[Nodes]) -> None:
-    while any(shrinker.offer(shrinker.best - {node}) for node in sorted(shrinker.best, reverse=True)):
-        pass

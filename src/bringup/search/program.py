@@ -1,7 +1,5 @@
 """All that the search knows of a model, and the walks that it makes over one."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Protocol

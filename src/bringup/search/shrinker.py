@@ -1,8 +1,6 @@
 """The one object that accepts candidates. Passes only propose, so none can make things worse."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
 from bringup.search.failure import Failure
@@ -38,3 +36,7 @@ class Shrinker(Generic[T]):
         self.best, self.failure = candidate, failure
         self._on_accept(candidate, failure)
         return True
+
+    def offer_first(self, candidates: Iterable[T]) -> bool:
+        """Offer candidates in turn, until one is accepted."""
+        return any(map(self.offer, candidates))

@@ -1,21 +1,20 @@
 """From a plan to figures, in terms of the operators that the user wrote."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from bringup.formats.relay import SOURCE_LINE
 from bringup.graph.collector import collector_paused
+from bringup.graph.operators import Trait, has_trait
+from bringup.graph.origins import SOURCE_LINE
+from bringup.graph.regions import HOST
 from bringup.graph.walk import name_of
-from bringup.rules.draft import LAYOUT, RULE
+from bringup.results.placements import Blocker, Mode, Placement, Region, Rejection
+from bringup.rules.draft import RULE
 from bringup.targets.costs import Costs, Traffic
 from bringup.targets.outline import region_names
 from bringup.targets.plan import Plan
-from bringup.targets.regions import HOST
-from bringup.targets.results import Blocker, Mode, Placement, Region, Rejection
 
 MAX_BLOCKERS = 64  # Each costs a partitioning of the whole graph.
 # What the Relay reader puts round an operator to suit ONNX's order of axes.
@@ -138,7 +137,7 @@ class Accounts:
 
 
 def _only_moves(node: ir.Node) -> bool:
-    return node.op_type in (LAYOUT if RULE in node.metadata_props else _ADAPTERS)
+    return has_trait(node.op_type, Trait.MOVES) if RULE in node.metadata_props else node.op_type in _ADAPTERS
 
 
 def _total(numbers: Iterable[int | None]) -> int | None:

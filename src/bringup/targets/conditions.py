@@ -3,8 +3,6 @@
 A target file is data: its expressions are walked here, and never given to `eval`.
 """
 
-from __future__ import annotations
-
 import ast
 import math
 import operator

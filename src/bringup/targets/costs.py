@@ -1,7 +1,5 @@
 """The work of each node, and the bytes that a placement moves."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,11 +10,11 @@ import onnx_ir as ir
 from bringup.errors import InputError
 from bringup.graph.costs import multiply_adds
 from bringup.graph.interface import fix_dims
+from bringup.graph.regions import HOST
 from bringup.graph.shapes import Inferred, dims_of, is_static
 from bringup.graph.walk import name_of, reads, real_inputs
 from bringup.rules.facts import describe_model
 from bringup.targets.plan import Plan
-from bringup.targets.regions import HOST
 
 
 class Costs:

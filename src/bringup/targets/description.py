@@ -50,6 +50,11 @@ class Target:
     label: str = ""  # With the options that the user gave, such as a level.
     file: Path | None = None
 
+    @property
+    def needs_constants(self) -> bool:
+        """Whether it takes some operand only as a constant."""
+        return any(operand.constant for one in self.capabilities for operand in one.operands.values())
+
     def extended(
         self, capabilities: Sequence[Capability], rules: Sequence[Rule], *, approximate: bool
     ) -> Target:

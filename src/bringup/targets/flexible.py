@@ -1,13 +1,13 @@
 """Flexible matching: rewriting a rejected node, and keeping that only if the target takes the result."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from bringup.rules.draft import LAYOUT, Edit
-from bringup.rules.driver import Firing, firing_of
+from bringup.graph.operators import Trait, has_trait
+from bringup.results.rewrites import Firing
+from bringup.rules.draft import Edit
+from bringup.rules.driver import firing_of
 from bringup.rules.rule import Rule
 from bringup.targets.selection import Invocation, Selection
 
@@ -27,8 +27,9 @@ def match_flexibly(selection: Selection) -> list[Firing]:
         if rule not in first and trials.everywhere(rule):
             selection.sweep()
     for rule in selection.target.rules:
-        for node in filter(rule.could_match, selection.draft.graph) if rule not in rules else ():
-            selection.afterthoughts[node] = f"--approximate would try {rule.name}"
+        if rule not in rules:
+            for node in filter(rule.could_match, selection.draft.graph):
+                selection.afterthoughts[node] = f"--approximate would try {rule.name}"
     return trials.fired
 
 
@@ -62,7 +63,7 @@ class _Trials:
         self._journal.append((rule, edit))
         self._journal += selection.cover(set(edit.new), self._with_readers(edit.new))
         for new in edit.new:
-            if not selection.is_open(new) or (rule.host_layout and new.op_type in LAYOUT):
+            if not selection.is_open(new) or (rule.host_layout and has_trait(new.op_type, Trait.MOVES)):
                 continue
             others = self._rules if depth < _DEPTH else ()
             if not any(other.could_match(new) and self._try(other, new, depth + 1) for other in others):

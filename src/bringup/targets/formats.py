@@ -1,7 +1,5 @@
 """Rounding real numbers to a target's number formats. Ties go to the even neighbour."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

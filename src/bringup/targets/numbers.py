@@ -1,7 +1,5 @@
 """The number formats in which a target holds weights, activations and sums."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, fields
 
 from bringup.targets.section import Section

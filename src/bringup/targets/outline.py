@@ -1,7 +1,5 @@
 """Writing a plan as ONNX: each region becomes a function, marked with its target."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,9 +10,9 @@ from bringup.graph.collector import collector_paused
 from bringup.graph.copy import Copier, copy_description, graph_like, model_like
 from bringup.graph.partition import TARGET
 from bringup.graph.refine import is_guess
+from bringup.graph.regions import HOST
 from bringup.graph.walk import reads, writes
 from bringup.targets.plan import Plan
-from bringup.targets.regions import HOST
 from bringup.targets.selection import Invocation
 
 # Keys of the metadata of the nodes in a region. Its function and its call have TARGET.

@@ -1,22 +1,20 @@
 """Deciding where each node of a model runs."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from bringup.formats.relay import SOURCE_CALL
 from bringup.graph.collector import collector_paused
+from bringup.graph.origins import SOURCE_CALL
+from bringup.graph.regions import HOST, Parts
 from bringup.graph.shapes import Inferred
 from bringup.graph.walk import name_of, operations
+from bringup.results.rewrites import Firing
 from bringup.rules.draft import Draft
-from bringup.rules.driver import Firing
 from bringup.targets.description import Target
 from bringup.targets.flexible import match_flexibly
-from bringup.targets.regions import HOST, Parts
 from bringup.targets.selection import Invocation, Selection
 
 

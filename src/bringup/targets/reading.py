@@ -1,7 +1,5 @@
 """From the text of a TOML file to a target."""
 
-from __future__ import annotations
-
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
@@ -122,8 +120,9 @@ def _capabilities(section: Section, max_level: int) -> Iterator[Capability]:
         except ValueError as error:
             raise require.error(f"{quote(need)}: {error}", need) from None
     allowed = {name: read_allowed(attributes, name) for name in attributes.data}
-    for name in allowed if key == "op" else ():
-        _check_kind(attributes, name, allowed[name], patterns[0].steps[0])
+    if key == "op":
+        for name in allowed:
+            _check_kind(attributes, name, allowed[name], patterns[0].steps[0])
     for pattern in patterns:
         yield Capability(
             _with_sources(section, replace(pattern, name=_name(section, pattern.name))),

@@ -1,7 +1,5 @@
 """Finding targets by name or by file, and reading the patterns that a user adds."""
 
-from __future__ import annotations
-
 import os
 import re
 from dataclasses import replace

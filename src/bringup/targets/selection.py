@@ -1,17 +1,15 @@
 """Choosing the matches of a target's patterns, so that no node is in two."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from bringup.graph.regions import Parts
 from bringup.rules.draft import Draft
-from bringup.rules.matcher import Matcher, Miss
+from bringup.rules.matcher import Matcher, Mismatch
 from bringup.targets.description import Capability, Target
-from bringup.targets.regions import Parts
 from bringup.text import listing, quote
 
 
@@ -35,7 +33,7 @@ class Selection:
         self.taken = taken
         self.afterthoughts: dict[ir.Node, str] = {}  # What became of rewriting a node.
         self._side = side
-        self._misses: dict[ir.Node, Miss] = {}
+        self._misses: dict[ir.Node, Mismatch] = {}
         self._levels: dict[ir.Node, int] = {}
         largest_first = sorted(target.capabilities, key=lambda one: -len(one.pattern.steps))
         self._matchers = [
@@ -126,7 +124,7 @@ class Selection:
                     self._blame(capability, matcher.miss)
         return made
 
-    def _blame(self, capability: Capability, miss: Miss) -> None:
+    def _blame(self, capability: Capability, miss: Mismatch) -> None:
         """Keep for each node the nearest miss. A large pattern that fails early is a far one."""
         size, name = len(capability.pattern.steps), quote(capability.pattern.name)
         miss = replace(miss, progress=miss.progress - size)
@@ -143,4 +141,4 @@ class Selection:
             if parts.of[invocation.nodes[0]] in tangled:
                 self.release(invocation)
                 why = f"{quote(invocation.pattern)} would wait for a value that depends on its own result"
-                self._misses.update(dict.fromkeys(invocation.nodes, Miss(1, why, ())))
+                self._misses.update(dict.fromkeys(invocation.nodes, Mismatch(1, why, ())))

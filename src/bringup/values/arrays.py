@@ -1,7 +1,5 @@
 """What a model's values are in Python, and facts about their element types."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -9,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from bringup.text import printable, signature
+from bringup.text import printable, tensor_type
 
 Array: TypeAlias = NDArray[Any]
 # An array, or for ONNX's sequences, maps and empty optionals a list, a dict or None.
@@ -32,6 +30,10 @@ def epsilon(dtype: np.dtype[Any]) -> float:
 def widen(array: Array) -> Array:
     """Return numbers in a type that numpy can do arithmetic in without overflow."""
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def shape_of(value: Value) -> tuple[int, ...]:
+    return value.shape if isinstance(value, np.ndarray) else ()
 
 
 def leaves(name: str, value: Value) -> Iterator[tuple[str, Array]]:
@@ -60,7 +62,7 @@ def size_in_bytes(values: Feeds) -> int:
 
 def printed(values: Feeds) -> str:
     return "\n".join(
-        f"{printable(name)}: {signature(array.dtype, array.shape)}\n"
+        f"{printable(name)}: {tensor_type(array.dtype, array.shape)}\n"
         + np.array2string(array, threshold=64, edgeitems=2)
         for name, array in flatten(values).items()
     )

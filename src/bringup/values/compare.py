@@ -1,21 +1,17 @@
 """Comparing a backend's outputs with the expected ones."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
 from bringup.errors import UsageError
-from bringup.text import quote, signature
+from bringup.results.differences import Difference, Scalar
+from bringup.text import tensor_type
 from bringup.values.arrays import Array, Value, epsilon, is_float, is_text, leaves, widen
 
 _DEFAULT_RTOL = {"float64": 1e-6, "float32": 1e-4, "complex128": 1e-6, "complex64": 1e-4}
 _SCALE_SAMPLES = 1 << 14
-
-Scalar = float | int | str
 
 
 @dataclass(frozen=True)
@@ -27,6 +23,7 @@ class Tolerance:
 
     rtol: float | None = None
     atol: float | None = None
+    usual: float | None = None  # If set, the default `rtol` of every float type.
 
     def __post_init__(self) -> None:
         if any(bound is not None and not 0 <= bound < math.inf for bound in (self.rtol, self.atol)):
@@ -36,7 +33,8 @@ class Tolerance:
         """Return the (rtol, atol) that hold for one tensor."""
         if not is_float(expected.dtype):
             return 0.0, 0.0
-        usual = _DEFAULT_RTOL.get(expected.dtype.name) or min(4 * epsilon(expected.dtype), 0.0625)
+        usual = self.usual or _DEFAULT_RTOL.get(expected.dtype.name)
+        usual = usual or min(4 * epsilon(expected.dtype), 0.0625)
         return (
             usual if self.rtol is None else self.rtol,
             usual * scale_of(expected) if self.atol is None else self.atol,
@@ -49,36 +47,7 @@ class Tolerance:
         return np.asarray(atol + rtol * np.nan_to_num(np.abs(widen(expected)), posinf=0))
 
 
-@dataclass(frozen=True)
-class Difference:
-    """How one output compares, and its worst element."""
-
-    output: str
-    kind: Literal["wrong-value", "wrong-shape"] | None  # None when it agrees.
-    expected_type: str
-    actual_type: str
-    size: int = 0
-    wrong: int = 0
-    max_error: float = 0.0
-    index: tuple[int, ...] | None = None
-    expected: Scalar | None = None
-    actual: Scalar | None = None
-    rtol: float = 0.0
-    atol: float = 0.0
-
-    def __str__(self) -> str:
-        if self.kind == "wrong-shape":
-            return f"{quote(self.output)} is {self.actual_type}, expected {self.expected_type}"
-        return (
-            f"{quote(self.output)}: {self.wrong:,} of {self.size:,} values differ; at "
-            f"{list(self.index or ())} expected {show(self.expected)}, got {show(self.actual)}"
-        )
-
-
-def show(value: Scalar | None) -> str:
-    return (
-        f"{value:.7g}" if isinstance(value, float) else quote(value) if isinstance(value, str) else str(value)
-    )
+EXACTLY = Tolerance(0, 0)
 
 
 def scale_of(array: Array) -> float:
@@ -118,7 +87,7 @@ def same_type(actual: Array, expected: Array) -> bool:
     return actual.shape == expected.shape and (texts or actual.dtype == expected.dtype)
 
 
-def compare(name: str, actual: Value, expected: Value, tolerance: Tolerance) -> list[Difference]:
+def compare_values(name: str, actual: Value, expected: Value, tolerance: Tolerance) -> list[Difference]:
     """Compare one output. A sequence or a map gives a result for each array in it."""
     if isinstance(expected, np.ndarray) and isinstance(actual, list | tuple):
         return [Difference(name, "wrong-shape", _type(expected), _type(actual))]
@@ -126,6 +95,10 @@ def compare(name: str, actual: Value, expected: Value, tolerance: Tolerance) -> 
     if got.keys() != want.keys():
         return [Difference(name, "wrong-shape", _type(expected), _type(actual))]
     return [_compare_arrays(key, got[key], want[key], tolerance) for key in want]
+
+
+def agree(actual: Value, expected: Value, tolerance: Tolerance) -> bool:
+    return not any(entry.kind for entry in compare_values("", actual, expected, tolerance))
 
 
 def compare_random(name: str, actual: Value, expected: Value) -> list[Difference]:
@@ -142,7 +115,7 @@ def _type(value: Value) -> str:
     if value is None:
         return "nothing"
     array = np.asarray(value)
-    return signature("string" if is_text(array.dtype) else array.dtype, array.shape)
+    return tensor_type("string" if is_text(array.dtype) else array.dtype, array.shape)
 
 
 def _compare_arrays(name: str, actual: Array, expected: Array, tolerance: Tolerance) -> Difference:

@@ -1,23 +1,12 @@
 """Where in a tensor the wrong elements are, small enough to draw."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
-
 import numpy as np
 
+from bringup.results.differences import ErrorMap
 from bringup.values.arrays import Array
 from bringup.values.compare import Tolerance, distance
 
 _ROWS, _COLUMNS = 32, 64
-
-
-@dataclass(frozen=True)
-class ErrorMap:
-    output: str
-    shape: tuple[int, ...]
-    wrong: int
-    cells: tuple[tuple[float, ...], ...]
 
 
 def map_errors(name: str, actual: Array, expected: Array, tolerance: Tolerance) -> ErrorMap:

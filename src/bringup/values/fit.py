@@ -1,7 +1,5 @@
 """Fitting given tensors to a model's inputs: convert where only one reading exists, else refuse."""
 
-from __future__ import annotations
-
 import difflib
 import re
 from collections.abc import Sequence
@@ -16,20 +14,20 @@ from bringup.graph.shapes import Dims, describe, describe_type, dims_of, fits
 from bringup.graph.walk import name_of, real_inputs
 from bringup.text import count, listing, quote, suggest
 from bringup.values.arrays import Array, Value, is_float, is_text, widen
-from bringup.values.read import RawSample
+from bringup.values.read import RawInputs
 
 
 @dataclass(frozen=True)
-class Sample:
+class InputSet:
     """One value for each of a model's inputs, in the model's order."""
 
     label: str
     feeds: dict[str, Value]
     notes: tuple[str, ...] = ()
-    timid: bool = False  # Generated, of small positive values only.
+    small_positive: bool = False  # Generated, of small positive values only.
 
 
-def fit(raw: RawSample, graph: ir.Graph, optional: Sequence[str] = ()) -> Sample:
+def fit(raw: RawInputs, graph: ir.Graph, optional: Sequence[str] = ()) -> InputSet:
     """Return the sample as the graph takes it. Inputs named in `optional` may be left out."""
     notes: list[str] = []
     try:
@@ -40,10 +38,10 @@ def fit(raw: RawSample, graph: ir.Graph, optional: Sequence[str] = ()) -> Sample
         feeds = {name_of(v): _convert(given[name_of(v)], v, notes) for v in inputs if v.name in given}
     except InputError as error:
         raise InputError(f"{raw.label}: {error}") from None
-    return Sample(raw.label, feeds, tuple(notes))
+    return InputSet(raw.label, feeds, tuple(notes))
 
 
-def _by_name(raw: RawSample, graph: ir.Graph, notes: list[str]) -> dict[str, Value]:
+def _by_name(raw: RawInputs, graph: ir.Graph, notes: list[str]) -> dict[str, Value]:
     names = [name_of(value) for value in real_inputs(graph)]
     given = {key: value for key, value in raw.values.items() if isinstance(key, str) and key in names}
     rest = {key: value for key, value in raw.values.items() if key not in given}

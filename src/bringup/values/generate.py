@@ -1,29 +1,25 @@
 """Making valid, seeded inputs for a model, from what the graph does with each one."""
 
-from __future__ import annotations
-
 import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
 
 from bringup.errors import InputError
+from bringup.graph.operators import Trait, has_trait
 from bringup.graph.shapes import Inferred, infer
 from bringup.graph.walk import constant_of, name_of, real_inputs
-from bringup.text import printable, quote, signature
+from bringup.text import printable, quote, tensor_type
 from bringup.values.arrays import Array, Value, is_float, is_text
-from bringup.values.fit import Sample
+from bringup.values.fit import InputSet
 from bringup.values.sizes import Shapes, candidate_shapes
 
 MAX_ELEMENTS = 2**31
-_MOVES = frozenset(
-    "Cast Identity Reshape Flatten Squeeze Unsqueeze Transpose Slice Split Concat Expand Tile Gather".split()
-)
 _NAMED = 12
 _TEXT = ("0.5", "1", "2.25", "-3")  # Numerals, so that casting them to numbers works too.
 
@@ -34,7 +30,7 @@ class _Role:
     bound: int = 0
 
 
-class Generator:
+class InputGenerator:
     """Offers recipes for inputs. Only the reference can say which of them the model accepts."""
 
     def __init__(self, model: ir.Model, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]) -> None:
@@ -47,12 +43,12 @@ class Generator:
         self._roles = {name_of(value): _role(value, inferred) for value in self._inputs}
 
     def recipes(self) -> Iterator[tuple[Shapes, bool]]:
-        """Yield shapes, and whether to keep to timid values: small positive ones."""
+        """Yield shapes, and whether to keep to small positive values, which more models accept."""
         for shapes in self._shapes:
             yield shapes, False
             yield shapes, True
 
-    def make(self, shapes: Shapes, timid: bool, seed: int) -> Sample:
+    def make(self, shapes: Shapes, small_positive: bool, seed: int) -> InputSet:
         if sum(map(math.prod, shapes.values())) > MAX_ELEMENTS:
             raise InputError(f"The inputs would have over {MAX_ELEMENTS:,} elements. Choose smaller sizes.")
         random = np.random.default_rng(seed)
@@ -63,13 +59,18 @@ class Generator:
             name = name_of(value)
             assert value.dtype is not None
             dtype = value.dtype.numpy()
-            array, how = _values(random, dtype, shapes[name], self._roles[name], timid, longest)
+            array, how = _values(random, dtype, shapes[name], self._roles[name], small_positive, longest)
             array = np.asarray(array).astype(dtype)
             feeds[name] = [array, array.copy()] if isinstance(value.type, ir.SequenceType) else array
-            chosen.append(f"{printable(name)} {signature(dtype, array.shape)} {how}")
-        more = f"; and {len(chosen) - _NAMED} more" * (len(chosen) > _NAMED)
+            chosen.append(f"{printable(name)} {tensor_type(dtype, array.shape)} {how}")
+        more = f"; and {len(chosen) - _NAMED} more" if len(chosen) > _NAMED else ""
         notes = (f"Generated inputs: {'; '.join(chosen[:_NAMED])}{more}.",) if chosen else ()
-        return Sample(f"seed {seed}", feeds, notes, timid)
+        return InputSet(f"seed {seed}", feeds, notes, small_positive)
+
+    def unchecked(self, seed: int, note: str) -> InputSet:
+        """Follow the first recipe, where no reference can choose among them. `note` says why."""
+        made = self.make(*next(self.recipes()), seed)
+        return replace(made, notes=(*made.notes, note))
 
     def doubtful(self) -> list[str]:
         """Return the inputs whose values were a guess, or else all of them."""
@@ -95,8 +96,10 @@ def _role(value: ir.Value, inferred: Callable[[], Mapping[str, Inferred]]) -> _R
         return _Role("mask")
     if re.search(r"scale|speed|temperature|sigma|variance", name):
         return _Role("positive")
+    if value.dtype is None or not value.dtype.is_floating_point():
+        return _Role("any")
     # Every weight of a Relay model is an input. Weights of size 1 overflow, and a negative variance is NaN.
-    for node, index in _uses(value) if value.dtype and value.dtype.is_floating_point() else ():
+    for node, index in _uses(value):
         rooted = node.op_type == "Add" and any(user.op_type == "Sqrt" for user in node.outputs[0].consumers())
         if rooted or (node.op_type, index) == ("BatchNormalization", 4):
             return _Role("positive")
@@ -111,8 +114,9 @@ def _uses(start: ir.Value) -> Iterator[tuple[ir.Node, int]]:
     while pending:
         for node, index in pending.pop().uses():
             yield node, index
+            moves = has_trait(node.op_type, Trait.MOVES) or node.op_type == "Cast"
             # Exporters wrap negative indices with Where(ids < 0, ids + size, ids).
-            if (node.op_type in _MOVES and index == 0) or (node.op_type in ("Concat", "Where") and index):
+            if (moves and index == 0) or (node.op_type in ("Concat", "Where") and index):
                 pending += [value for value in node.outputs if value not in seen]
                 seen.update(node.outputs)
 
@@ -149,7 +153,7 @@ def _values(
     dtype: np.dtype[np.generic],
     shape: tuple[int, ...],
     role: _Role,
-    timid: bool,
+    small_positive: bool,
     longest: int,
 ) -> tuple[Array, str]:
     if is_text(dtype):
@@ -160,18 +164,18 @@ def _values(
         lengths = random.integers((longest + 1) // 2, longest + 1, shape)
         lengths.flat[:1] = longest
         return lengths, f"lengths up to {longest}"
-    if role.kind == "positive" and is_float(dtype) and not timid:
+    if role.kind == "positive" and is_float(dtype) and not small_positive:
         return random.uniform(0.5, 1.5, shape), "uniform in 0.5 to 1.5"
     if role.kind == "weight":
         return random.standard_normal(shape, np.float32) / math.sqrt(role.bound), "normal, scaled as a weight"
     if is_float(dtype):
-        if timid:
+        if small_positive:
             return random.uniform(0.1, 0.9, shape), "uniform in 0.1 to 0.9"
         return random.standard_normal(shape, np.float64 if dtype == np.float64 else np.float32), "normal"
     if role.kind == "index":
-        top = min(role.bound, 2 if timid else 2 ** (8 * dtype.itemsize - 1))
+        top = min(role.bound, 2 if small_positive else 2 ** (8 * dtype.itemsize - 1))
         return random.integers(0, top, shape), f"ids under {top}"
-    low, top = (1, 2) if timid else {"uint8": (0, 256), "int8": (-128, 128)}.get(dtype.name, (1, 8))
+    low, top = (1, 2) if small_positive else {"uint8": (0, 256), "int8": (-128, 128)}.get(dtype.name, (1, 8))
     return random.integers(low, top, shape), f"from {low} to {top - 1}"
 
 

@@ -1,7 +1,6 @@
-"""Deciding whether a difference is no more than rounding-sized noise would cause."""
+"""How large rounding-sized noise is, and whether a difference is no more than it would cause."""
 
-from __future__ import annotations
-
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,8 +8,22 @@ import numpy as np
 from bringup.values.arrays import Array, Value, is_float, leaves
 from bringup.values.compare import Tolerance, distance, same_type
 
-# Past a quantisation step, more noise does not move the result further, so the two need a margin.
+# Noise is larger than real rounding, which is its own margin. But a quantised value moves one step for
+# either, so there the backend can be as far off as the noise is, or further, with no fault.
 _MARGIN = 3.0
+_F32_EPSILON = 2.0**-23
+_F32_NOISE = 32 * _F32_EPSILON  # Libraries' functions are allowed some units in the last place.
+
+
+def noise_sizes(epsilon: float, rounding: float, terms: int) -> tuple[float, float]:
+    """Return the relative noise of a result that sums `terms` numbers, and that of an approximation near 0.
+
+    `epsilon` is the step of the result's type, and `rounding` that of the type which the backend uses.
+    """
+    unit = max(epsilon, rounding, _F32_EPSILON)
+    # A long sum drifts with the root of its length. Low precision has less room for a margin.
+    relative = max(_F32_NOISE, _F32_EPSILON * math.sqrt(terms), unit * max(1, math.sqrt(terms) / 8))
+    return min(relative, 0.05), max(_F32_EPSILON, unit / 4)
 
 
 def explains(noisy: Sequence[Value], actual: Value, expected: Value, tolerance: Tolerance) -> bool:

@@ -1,7 +1,5 @@
 """numpy's .npz and .npy files. Nothing is ever pickled or unpickled."""
 
-from __future__ import annotations
-
 import math
 import zipfile
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import IO
 import numpy as np
 
 from bringup.errors import InputError
-from bringup.files import atomic_write
+from bringup.output import atomic_write
 from bringup.text import quote
 from bringup.values.arrays import Array, Feeds, flatten
 

@@ -1,7 +1,5 @@
 """Reading input samples from the files that people have: .npz, .npy, ONNX test data and JSON."""
 
-from __future__ import annotations
-
 import base64
 import io
 import json
@@ -27,14 +25,14 @@ _FORMS = "Give an .npz or .npy file, an ONNX test-data folder, or Polygraphy's i
 
 
 @dataclass(frozen=True)
-class RawSample:
+class RawInputs:
     """Values as a file holds them: under names, or under their position where they have none."""
 
     label: str
     values: Mapping[Any, Value]
 
 
-def read_samples(path: Path) -> list[RawSample]:
+def read_samples(path: Path) -> list[RawInputs]:
     try:
         samples = _read_folder(path) if path.is_dir() else _read_file(path)
     except InputError as error:
@@ -50,16 +48,16 @@ def read_samples(path: Path) -> list[RawSample]:
     return samples
 
 
-def _read_file(path: Path) -> list[RawSample]:
+def _read_file(path: Path) -> list[RawInputs]:
     with path.open("rb") as file:
         head = file.read(64)
         file.seek(0)
         if head.startswith(b"\x93NUMPY"):
-            return [RawSample(path.name, {0: read_npy(file, path.stat().st_size, path.name)})]
+            return [RawInputs(path.name, {0: read_npy(file, path.stat().st_size, path.name)})]
     if head.startswith(b"PK"):
-        return [RawSample(path.name, read_npz(path))]
+        return [RawInputs(path.name, read_npz(path))]
     if path.suffix == ".pb":
-        return [RawSample(path.name, _read_protos([path]))]
+        return [RawInputs(path.name, _read_protos([path]))]
     if head.startswith(b"\x80"):
         raise InputError(f"this is a Python pickle, which is never loaded. {_FORMS}")
     if cause := impostor(head):
@@ -73,9 +71,9 @@ def _numbered(paths: Iterable[Path]) -> list[Path]:
     return sorted(paths, key=lambda path: [int(number) for number in re.findall(r"\d+", path.name)])
 
 
-def _read_folder(path: Path) -> list[RawSample]:
+def _read_folder(path: Path) -> list[RawInputs]:
     if tensors := _numbered(path.glob("input_*.pb")):
-        return [RawSample(path.name, _read_protos(tensors))]
+        return [RawInputs(path.name, _read_protos(tensors))]
     if folders := _numbered(path.glob("test_data_set_*")):
         return [sample for folder in folders for sample in _read_folder(folder)]
     raise InputError(f"this folder holds no input_N.pb files and no test_data_set_N folders. {_FORMS}")
@@ -95,7 +93,7 @@ def _read_protos(paths: list[Path]) -> dict[str | int, Value]:
     }
 
 
-def _read_json(path: Path) -> list[RawSample]:
+def _read_json(path: Path) -> list[RawInputs]:
     text = decode(path.read_bytes())
     try:
         content = json.loads(text, object_pairs_hook=_without_repeats)
@@ -107,12 +105,12 @@ def _read_json(path: Path) -> list[RawSample]:
         if not all(isinstance(entry, dict) for entry in content):
             raise InputError("each line must map input names to tensors.") from error
     if isinstance(content, list) and content and not any(isinstance(entry, dict) for entry in content):
-        return [RawSample(path.name, {0: _json_tensor(path.name, content)})]
+        return [RawInputs(path.name, {0: _json_tensor(path.name, content)})]
     entries = content if isinstance(content, list) else [content]
     if not all(isinstance(entry, dict) for entry in entries):
         raise InputError("the JSON must map input names to tensors, or be a list of such maps.")
     return [
-        RawSample(
+        RawInputs(
             path.name if len(entries) == 1 else f"{path.name}[{index}]",
             {name: _json_tensor(name, value) for name, value in entry.items()},
         )

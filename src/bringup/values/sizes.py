@@ -1,26 +1,20 @@
 """Choosing sizes for dynamic dimensions: above 1, and distinct unless they must be equal."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
-from bringup.errors import InputError
-from bringup.graph.shapes import Dim, Dims, Inferred, describe, dims_of, fits, infer
+from bringup.graph.interface import sizes_given
+from bringup.graph.operators import Trait, has_trait
+from bringup.graph.shapes import Dim, Dims, Inferred, dims_of, infer
 from bringup.graph.walk import name_of, real_inputs
-from bringup.text import listing, quote, suggest
 
 Shapes = dict[str, tuple[int, ...]]
 
 _MAX_SINGLE_ONES = 6
 _UNKNOWN_RANK = (None, None)
-_BROADCASTING = frozenset(
-    "Add Sub Mul Div Pow Mod Min Max Sum Mean And Or Xor Where Equal Less Greater LessOrEqual "
-    "GreaterOrEqual PRelu".split()
-)
 
 
 class _Equalities:
@@ -94,7 +88,7 @@ def _symbolic_inputs(
 ) -> dict[str, Dims]:
     """Return each input's shape with the user's sizes filled in, and a name on every other dimension."""
     declared = {name_of(value): dims_of(value) for value in real_inputs(model.graph)}
-    known = sizes_given(declared, dims, shapes)
+    known = sizes_given(model, dims, shapes)
     return {
         name: tuple(shapes[name])
         if name in shapes
@@ -106,44 +100,12 @@ def _symbolic_inputs(
     }
 
 
-def sizes_given(
-    declared: Mapping[str, Dims | None], dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
-) -> dict[str, int]:
-    """Check `--dim` and `--shape` against the inputs, and return the size they give each symbol."""
-    symbols = list(dict.fromkeys(d for shape in declared.values() for d in shape or () if isinstance(d, str)))
-    for name in dims:
-        if name not in symbols:
-            raise InputError(
-                f"--dim: the model has no dimension {quote(name)}.{suggest(name, symbols)} It has "
-                f"{listing(map(quote, symbols)) or 'none with a name; use --shape INPUT=1,16'}."
-            )
-    known = dict(dims)
-    for name, shape in shapes.items():
-        if name not in declared:
-            names = listing(map(quote, declared))
-            raise InputError(
-                f"--shape: there is no input {quote(name)}.{suggest(name, declared)} Inputs: {names}."
-            )
-        if not fits(declared[name], shape):
-            raise InputError(f"--shape: {quote(name)} takes {describe(declared[name])}, not {list(shape)}.")
-        for dim, size in zip(declared[name] or (), shape, strict=False):
-            if isinstance(dim, str) and dims.get(dim, size) != size:
-                raise InputError(
-                    f"--shape makes {quote(dim)} {size}, and --dim {dims[dim]}. Give one of them."
-                )
-            if isinstance(dim, str):
-                known.setdefault(dim, size)
-    if min((*known.values(), *itertools.chain(*shapes.values())), default=0) < 0:
-        raise InputError("A size cannot be negative. Give the real size of each dimension.")
-    return known
-
-
 def _pairs(node: ir.Node, inferred: Mapping[str, Inferred]) -> Iterator[tuple[Dim, Dim]]:
     """Yield the pairs of dimensions that a node needs to be equal."""
     found = [inferred.get(name_of(value)) for value in node.inputs if value is not None]
     shapes = [(entry.dims or ()) if entry else () for entry in found]
     attribute = node.attributes.get_int
-    if node.op_type in _BROADCASTING:
+    if has_trait(node.op_type, Trait.BROADCASTS):
         for a, b in itertools.combinations(shapes[:8], 2):
             yield from _broadcast(a, b)
     elif len(shapes) < 2 or not shapes[0] or not shapes[1]:

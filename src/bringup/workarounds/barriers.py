@@ -1,7 +1,5 @@
 """Nodes that keep every value, and that stop a compiler from fusing the operators on either side."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from typing import Any
 

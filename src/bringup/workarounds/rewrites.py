@@ -1,7 +1,6 @@
 """Equivalent graphs to try in place of faulty nodes. Each is only a proposal until it is tested."""
 
-from __future__ import annotations
-
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -29,24 +28,24 @@ _OPSETS = (13, USUAL_OPSET, 21)
 
 
 @dataclass(frozen=True)
-class Rewrite:
+class Workaround:
     name: str
     edit: Callable[[ir.Model, Sequence[Place]], Edited | None]
     whole: bool = False  # It changes all of a model, wherever the fault is.
     detail: object = None  # Tells it from others of its name.
 
 
-def local_rewrites(nodes: Sequence[ir.Node], own: Sequence[Rule]) -> Iterator[Rewrite]:
+def local_rewrites(nodes: Sequence[ir.Node], own: Sequence[Rule]) -> Iterator[Workaround]:
     """Yield what might get round a fault in these nodes, the least intrusive first."""
     made_by = {node.metadata_props.get(RULE) for node in nodes}
 
-    def by_rules(rules: Collection[Rule]) -> Iterator[Rewrite]:
+    def by_rules(rules: Collection[Rule]) -> Iterator[Workaround]:
         for rule in rules:
             if rule.name not in made_by and any(map(rule.could_match, nodes)):
-                yield Rewrite(rule.name, partial(_by_rule, rule))
+                yield Workaround(rule.name, partial(_by_rule, rule))
 
     yield from by_rules(own)
-    yield Rewrite("fold", _folded)
+    yield Workaround("fold", _folded)
     edges = (
         (maker.op_type, node.op_type)
         for node in nodes
@@ -54,26 +53,26 @@ def local_rewrites(nodes: Sequence[ir.Node], own: Sequence[Rule]) -> Iterator[Re
         if value is not None and (maker := value.producer()) is not None and maker in nodes
     )
     distinct = tuple(dict.fromkeys(edges))
-    choices = dict.fromkeys([*((edge,) for edge in distinct), distinct]) if distinct else ()
-    for chosen, flat in ((chosen, flat) for flat in (False, True) for chosen in choices):
-        yield Rewrite("barrier", partial(with_barriers, chosen, flat), detail=(chosen, flat))
+    choices = dict.fromkeys([*((edge,) for edge in distinct), distinct])  # Each edge alone, then all.
+    for flat, chosen in itertools.product((False, True), filter(None, choices)):
+        yield Workaround("barrier", partial(with_barriers, chosen, flat), detail=(chosen, flat))
     library = [rule for rule in all_rules().values() if not (rule.approximate or rule in families()["fold"])]
     yield from by_rules(sorted(library, key=lambda rule: rule in families()["expand"]))
 
 
-def whole_rewrites(model: ir.Model) -> Iterator[Rewrite]:
+def whole_rewrites(model: ir.Model) -> Iterator[Workaround]:
     if model.functions:
-        yield Rewrite("inline-functions", partial(_everywhere, inline_functions), whole=True)
+        yield Workaround("inline-functions", partial(_everywhere, inline_functions), whole=True)
     for opset in _OPSETS:
         if opset > (opset_of(model) or opset):
             yield to_opset(opset)
 
 
-def to_opset(opset: int) -> Rewrite:
-    return Rewrite(f"opset-{opset}", partial(_everywhere, partial(convert_opset, opset=opset)), whole=True)
+def to_opset(opset: int) -> Workaround:
+    return Workaround(f"opset-{opset}", partial(_everywhere, partial(convert_opset, opset=opset)), whole=True)
 
 
-def to_fixed_dims(dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]) -> Rewrite:
+def to_fixed_dims(dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]) -> Workaround:
     """Only the dimensions that the user pinned are fixed, and only what follows from them is folded."""
 
     def edit(model: ir.Model, _: Sequence[Place]) -> Edited | None:
@@ -85,7 +84,7 @@ def to_fixed_dims(dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]) 
             fixed = done.model
         return fixed, made[1]
 
-    return Rewrite(FIX_DIMS, edit, whole=True)
+    return Workaround(FIX_DIMS, edit, whole=True)
 
 
 def _input_dims(model: ir.Model) -> list[object]:

@@ -1,17 +1,15 @@
 """How a backend is set up to run a repaired model. Importing this is cheap."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from bringup.backends.base import Backend
-from bringup.runtime.split import Split
+from bringup.deployment.split import Split
 
 
 @dataclass(frozen=True)
 class Setup:
     disabled: tuple[str, ...] = ()  # The compiler's passes that are off.
-    each_shape: bool = False  # Whether open dimensions are hidden from the compiler.
+    each_shape: bool = False  # Whether dynamic dimensions are hidden from the compiler.
     fallback_nodes: tuple[str, ...] = ()
 
     def backend(self, host: Backend, reference: Backend) -> Backend:

@@ -1,7 +1,5 @@
 """One FX call, stored in a node's attribute. It is a pickle, so only our own files are ever read."""
 
-from __future__ import annotations
-
 import functools
 import io
 import pickle
@@ -14,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from bringup.formats.python_file import import_file
+from bringup.user_code import import_file
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Call:
+class FxCall:
     op: str  # As in FX: call_function, call_method or call_module.
     target: Any  # For call_module, its path.
     args: Any
@@ -59,16 +57,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(item)
 
 
-def pack(call: Call, file: str | None) -> ir.Attr:
+def pickler_for(file: str | None) -> type[_Pickler]:
+    """Return a pickler for a model from this file, whose classes workers cannot import by their names."""
     for name, module in list(sys.modules.items()):
         if name.startswith("user_") and getattr(module, "__file__", None) == file:
-            cloudpickle.register_pickle_by_value(module)  # Workers cannot import it by that name.
-    pickler = _Pickler(buffer := io.BytesIO())
-    pickler.file = file
-    pickler.dump(call)
+            cloudpickle.register_pickle_by_value(module)
+    return type("Pickler", (_Pickler,), {"file": file})
+
+
+def pack(call: FxCall, file: str | None) -> ir.Attr:
+    pickler_for(file)(buffer := io.BytesIO()).dump(call)
     return ir.AttrTensor("call", ir.Tensor(np.frombuffer(buffer.getvalue(), np.uint8)))
 
 
-def unpack(node: ir.Node) -> Call:
-    call: Call = pickle.loads(node.attributes["call"].as_tensor().tobytes())
+def unpack(node: ir.Node) -> FxCall:
+    call: FxCall = pickle.loads(node.attributes["call"].as_tensor().tobytes())
     return call

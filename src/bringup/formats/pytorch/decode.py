@@ -1,7 +1,5 @@
 """Back from a cut model to an FX graph that PyTorch and its compilers take."""
 
-from __future__ import annotations
-
 import ast
 import operator
 import re
@@ -12,9 +10,10 @@ import onnx_ir as ir
 import torch
 from torch import fx
 
-from bringup.formats.pytorch import LAYOUT, SCOPES, STACK_TRACE
+from bringup.formats.pytorch import LAYOUT
 from bringup.formats.pytorch.calls import Slot, unpack
 from bringup.formats.pytorch.tensors import from_numpy
+from bringup.graph.origins import SCOPES, STACK_TRACE
 from bringup.graph.walk import name_of, real_inputs
 
 

@@ -1,68 +1,76 @@
-"""Running an FX graph as the reference: plainly, or with the noise that any real backend has."""
+"""Running PyTorch as the reference: plainly, or with the noise that any real backend has."""
 
-from __future__ import annotations
-
+import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from bringup.values.noise import noise_sizes
+
 _EXACT = re.compile(
-    r"(_?to(_copy)?|t|view|reshape|permute|transpose|expand|(un)?squeeze|flatten|slice|select|split|chunk|cat|"
-    r"stack|clone|contiguous|getitem|index|index_select|gather|embedding|where|masked_fill|relu|abs|neg|clamp|"
-    r"max|min|amax|amin|maximum|minimum|max_?pool\w*|arg\w+|topk|sort|round|floor|ceil|trunc|sign|eq|ne|lt|le|"
-    r"gt|ge|arange|zeros\w*|ones\w*|full\w*|tri[lu]|copy|alias|detach|identity|dropout|pad|repeat|flip)_?",
-    re.I,
+    r"to_copy|cat|stack|clone|index|index_select|index_put|gather|embedding|where|masked_fill|relu|abs|neg|"
+    r"clamp|max|min|amax|amin|maximum|minimum|max_?pool\w*|arg\w+|topk|sort|round|floor|ceil|trunc|sign|eq|ne|"
+    r"lt|le|gt|ge|arange|zero\w*|ones\w*|full\w*|fill|tri[lu]|copy|pad|repeat|flip|roll|tensor"
 )
+# These may return their input itself, or no tensor. A noisy copy would cut the link to the input's memory.
+_PASSED_ON = re.compile(r"[gs]et(item)?|float|half|double|bfloat16|type(_as)?|cpu|\w*dropout\w*|size|dim|len")
+_ROUNDS_ONCE = re.compile(r"[ir]?(add|sub|mul|(true)?div|sqrt)")
+_APPROXIMATED = re.compile(r"sigmoid|tanh|erf|gelu|silu|softplus|mish|elu|sin|cos|log")
+_SUMS = re.compile(r"mm|matmul|linear|sum|mean|var|std|norm|softmax|attention|avg|dot")
 _DRAWS = 8191
-_BOUNDED = re.compile(r"sigmoid|tanh|erf|gelu|silu|softplus|mish|elu|sin|cos|log", re.I)
 
 
-def run_eagerly(module: fx.GraphModule, inputs: list[Any], noise: float | None) -> Callable[..., Any]:
-    runner = _Reference(module, noise)
-    return runner.run
+def _name_of(target: Any) -> str:
+    return str(getattr(target, "__name__", target)).partition(".")[0]
 
 
-class _Reference(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, noise: float | None) -> None:
-        super().__init__(module)
-        self.extra_traceback = False
-        self._noise = noise
+def is_uninitialised(target: Any) -> bool:
+    return re.fullmatch(r"(new_)?empty(_like|_strided|_permuted)?", _name_of(target)) is not None
+
+
+class EagerMode(TorchFunctionMode):
+    """With a `rounding`, even of 0, every inexact call is a little off."""
+
+    def __init__(self, rounding: float | None) -> None:
+        super().__init__()
+        self._rounding = rounding
         self._random = torch.Generator().manual_seed(0)
 
-    def run_node(self, n: fx.Node) -> Any:
-        if not n.op.startswith("call"):
-            return super().run_node(n)
-        target = self.fetch_attr(str(n.target)) if n.op == "call_module" else n.target
-        name = target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
-        name = name.partition(".")[0]
-        if "empty" in name:  # Whatever is in the memory could be NaN, and would blind all that follows.
-            return pytree.tree_map_only(torch.Tensor, torch.zeros_like, super().run_node(n))
-        if self._noise is None or (_EXACT.fullmatch(name) and not self._noise):
-            return super().run_node(n)
-        args, kwargs = self.fetch_args_kwargs_from_env(n)
-        arithmetic = re.fullmatch(r"i?(add|sub|mul|(true)?div|sqrt)_?", name) and not self._noise
-        terms = _terms(name, args, target)
-        if args and isinstance(args[0], torch.Tensor) and not arithmetic:
-            args = (self._shake(args[0], terms, False), *args[1:])
-        result = getattr(self, n.op)(n.target, args, kwargs)
-        bounded = bool(_BOUNDED.search(name))
-        return pytree.tree_map_only(torch.Tensor, lambda tensor: self._shake(tensor, terms, bounded), result)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = _name_of(func), kwargs or {}
+        if is_uninitialised(func):
+            # Real garbage could be NaN, and blind all that follows. Random bits show what depends on it.
+            made = func(*args, **kwargs)
+            return made.copy_(torch.rand(made.shape) < 0.5)
+        plain = name.strip("_").removeprefix("foreach_")
+        # A backend of low precision rounds each input on the way in, so there no call is exact.
+        is_exact = _EXACT.fullmatch(plain) and not self._rounding
+        if self._rounding is None or is_exact or _PASSED_ON.fullmatch(plain) or _is_view(name):
+            return func(*args, **kwargs)
+        in_place = bool(re.search(r"[^_]_$|^__i", name) or kwargs.get("inplace") or "out" in kwargs)
+        terms, rounds_once = _terms(plain, args), _ROUNDS_ONCE.fullmatch(plain) and not self._rounding
+        if args and isinstance(args[0], torch.Tensor) and not in_place and not rounds_once:
+            args = (self._shaken(args[0], terms, False), *args[1:])
 
-    def _shake(self, tensor: torch.Tensor, terms: int, bounded: bool) -> torch.Tensor:
+        def shake(tensor: torch.Tensor) -> torch.Tensor:
+            shaken = self._shaken(tensor, terms, bool(_APPROXIMATED.search(plain)))
+            return tensor.copy_(shaken) if in_place else shaken
+
+        return pytree.tree_map_only(torch.Tensor, shake, func(*args, **kwargs))
+
+    def _shaken(self, tensor: torch.Tensor, terms: int, is_approximated: bool) -> torch.Tensor:
         if not tensor.is_floating_point():
             return tensor
-        single = torch.finfo(torch.float32).eps
-        unit = max(torch.finfo(tensor.dtype).eps, self._noise or 0.0, single)
-        size = min(0.05, max(32 * single, single * math.sqrt(terms), unit * max(1, math.sqrt(terms) / 8)))
+        size, bound = noise_sizes(torch.finfo(tensor.dtype).eps, self._rounding or 0.0, terms)
         wide = tensor if tensor.itemsize >= 4 else tensor.float()
         shaken = wide * self._draw(tensor, 1 - size, 1 + size)
-        if bounded:
-            shaken += self._draw(tensor, -(bound := max(single, unit / 4)), bound)
+        if is_approximated:
+            shaken += self._draw(tensor, -bound, bound)
         largest = torch.finfo(tensor.dtype).max  # A mask of the lowest number must not become infinite.
         shaken = torch.where(tensor.isinf(), wide, shaken.clamp_(-largest, largest))
         return torch.empty_like(tensor).copy_(shaken)
@@ -73,15 +81,15 @@ class _Reference(fx.Interpreter):
         return some.repeat(like.numel() // _DRAWS + 1)[: like.numel()].view(like.shape)
 
 
-def _terms(name: str, args: tuple[Any, ...], target: Any) -> int:
+@functools.cache
+def _is_view(name: str) -> bool:
+    packet: Any = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
+    return callable(packet) and any(getattr(packet, overload).is_view for overload in packet.overloads())
+
+
+def _terms(name: str, args: Sequence[Any]) -> int:
     """Estimate how many numbers go into each element of a result."""
-    first = args[0] if args and isinstance(args[0], torch.Tensor) else torch.empty(())
-    if "conv" in name.lower():
-        weight = getattr(target, "weight", args[1] if len(args) > 1 else first)
-        return math.prod(weight.shape[1:]) if isinstance(weight, torch.Tensor) else 1
-    summing = re.search(r"mm|matmul|linear|sum|mean|var|std|norm|softmax|attention|avg|dot", name, re.I)
-    return (
-        max((max(a.shape, default=1) for a in args if isinstance(a, torch.Tensor)), default=1)
-        if summing
-        else 1
-    )
+    tensors = [item for item in args if isinstance(item, torch.Tensor)]
+    if "conv" in name and len(tensors) > 1:
+        return math.prod(tensors[1].shape[1:])
+    return max((size for tensor in tensors for size in tensor.shape), default=1) if _SUMS.search(name) else 1

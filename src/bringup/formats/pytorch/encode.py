@@ -1,9 +1,8 @@
 """From a PyTorch program to the model that the search cuts: one node for each FX call."""
 
-from __future__ import annotations
-
 import inspect
 import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -11,11 +10,12 @@ import torch
 from torch import fx
 
 from bringup.errors import ModelError
-from bringup.formats.pytorch import DOMAIN, LAYOUT, RANDOM, SCOPES, STACK_TRACE
-from bringup.formats.pytorch.calls import Call, Slot, pack
-from bringup.formats.pytorch.observe import Facts, Observed, observe
+from bringup.formats.pytorch import DOMAIN, LAYOUT, RANDOM
+from bringup.formats.pytorch.calls import FxCall, Slot, pack
+from bringup.formats.pytorch.observe import Observed, TensorFacts, observe
 from bringup.formats.pytorch.program import TorchProgram, explained, undisturbed
-from bringup.formats.pytorch.tensors import to_numpy
+from bringup.formats.pytorch.tensors import from_numpy, to_numpy
+from bringup.graph.origins import SCOPES, STACK_TRACE
 
 
 def to_model(program: TorchProgram, outputs: list[str]) -> ir.Model:
@@ -32,13 +32,17 @@ def to_model(program: TorchProgram, outputs: list[str]) -> ir.Model:
         return _Encoder(module, seen, program).model(given, outputs)
 
 
-def one_call(operator_name: str, feeds: dict[str, Any]) -> ir.Model:
-    """Return a model that calls one ATen operator on the feeds, and names the result `y`."""
-    graph, packet = fx.Graph(), getattr(torch.ops.aten, operator_name)
-    target = packet.Tensor if len(feeds) > 1 else packet.default
-    graph.output(graph.call_function(target, tuple(map(graph.placeholder, feeds))))
-    inputs = tuple(map(torch.from_numpy, feeds.values()))
-    return to_model(TorchProgram(fx.GraphModule({}, graph), inputs, {}, "control"), ["y"])
+def elementwise(operators: Sequence[str], feeds: Mapping[str, Any]) -> ir.Model:
+    """Return a model that calls each ATen operator on the feeds. The results are `y0`, `y1`..."""
+    graph = fx.Graph()
+    inputs = tuple(map(graph.placeholder, feeds))
+    targets = (
+        getattr(getattr(torch.ops.aten, name), "Tensor" if len(feeds) > 1 else "default")
+        for name in operators
+    )
+    graph.output(tuple(graph.call_function(target, inputs) for target in targets))
+    program = TorchProgram(fx.GraphModule({}, graph), tuple(map(from_numpy, feeds.values())), {}, "control")
+    return to_model(program, [f"y{at}" for at in range(len(operators))])
 
 
 def _placeholder_values(program: TorchProgram, module: fx.GraphModule, own: bool) -> dict[str, Any]:
@@ -54,8 +58,7 @@ class _Encoder:
     def __init__(self, module: fx.GraphModule, seen: Observed, program: TorchProgram) -> None:
         self._module = module
         self._seen = seen
-        defined_in = getattr(inspect.getmodule(type(program.module)), "__file__", None)
-        self._file = str(program.file) if program.file and program.file.suffix == ".py" else defined_in
+        self._file = program.code_file
         self._meaning: dict[fx.Node, Any] = {}  # A value, or a Python constant.
         self._graph = ir.Graph([], [], nodes=[], name="fx", opset_imports={"": 21, DOMAIN: 1})
 
@@ -113,8 +116,12 @@ class _Encoder:
         items = _items(node, result)
         module = self._module.get_submodule(str(node.target)) if node.op == "call_module" else None
         mutates = tuple(sources.index(source) for source in seen.mutates.get(node, ()))
-        call = Call(
-            *(node.op, node.target, args, dict(kwargs), module),
+        call = FxCall(
+            node.op,
+            node.target,
+            args,
+            dict(kwargs),
+            module,
             items=None if items is None else tuple(items),
             mutates=mutates,
             returns_input=node in seen.replaces and node.target is operator.setitem,
@@ -142,7 +149,7 @@ class _Encoder:
 
 
 def _has_tensor(result: Any) -> bool:
-    return any(isinstance(leaf, Facts) for leaf in torch.utils._pytree.tree_leaves(result))
+    return any(isinstance(leaf, TensorFacts) for leaf in torch.utils._pytree.tree_leaves(result))
 
 
 def _items(node: fx.Node, result: Any) -> list[Any] | None:
@@ -156,7 +163,7 @@ def _items(node: fx.Node, result: Any) -> list[Any] | None:
 
 
 def _value(name: str, result: Any) -> ir.Value:
-    if not isinstance(result, Facts):
+    if not isinstance(result, TensorFacts):
         # Anything but a tensor is typed as a sequence, which no cut goes through.
         return ir.Value(name=name, type=ir.SequenceType(ir.TensorType(ir.DataType.FLOAT)))
     dtype = ir.DataType.from_numpy(to_numpy(torch.empty(0, dtype=result.dtype)).dtype)
@@ -166,7 +173,7 @@ def _value(name: str, result: Any) -> ir.Value:
     return value
 
 
-def _op_type(call: Call) -> str:
+def _op_type(call: FxCall) -> str:
     if call.module is not None:
         return type(call.module).__name__
     plain = isinstance(call.target, str | torch._ops.OpOverload | torch._ops.OpOverloadPacket)
@@ -175,6 +182,7 @@ def _op_type(call: Call) -> str:
 
 def _metadata(node: fx.Node, random: bool) -> dict[str, str]:
     scopes = [str(path) for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    scopes = scopes or [str(node.target)] * (node.op == "call_module")
+    if not scopes and node.op == "call_module":
+        scopes = [str(node.target)]
     found = {SCOPES: repr([*scopes, node.name]), STACK_TRACE: node.meta.get("stack_trace") or ""}
     return found | ({RANDOM: "1"} if random else {})

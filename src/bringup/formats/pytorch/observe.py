@@ -1,7 +1,5 @@
 """Running an FX graph once, to see what its calls really do: no schema covers every kind of target."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,9 +7,11 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
+from bringup.formats.pytorch.eager import is_uninitialised
+
 
 @dataclass(frozen=True)
-class Facts:
+class TensorFacts:
     dtype: torch.dtype
     shape: tuple[int, ...]
     layout: list[int] | None  # None when it is contiguous.
@@ -19,7 +19,7 @@ class Facts:
 
 @dataclass
 class Observed:
-    results: dict[fx.Node, Any] = field(default_factory=dict)  # With Facts in place of tensors.
+    results: dict[fx.Node, Any] = field(default_factory=dict)  # With TensorFacts in place of tensors.
     attributes: dict[fx.Node, Any] = field(default_factory=dict)
     random: set[fx.Node] = field(default_factory=set)
     mutates: dict[fx.Node, list[fx.Node]] = field(default_factory=dict)
@@ -40,10 +40,10 @@ def _tensors(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-def _facts(tensor: torch.Tensor) -> Facts:
+def _facts(tensor: torch.Tensor) -> TensorFacts:
     plain = tensor.is_contiguous() or 0 in tensor.stride()
     order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
-    return Facts(tensor.dtype, tuple(tensor.shape), None if plain else order)
+    return TensorFacts(tensor.dtype, tuple(tensor.shape), None if plain else order)
 
 
 class _Observer(fx.Interpreter):
@@ -68,7 +68,9 @@ class _Observer(fx.Interpreter):
             seen.attributes[n] = result
             # The write would reach the user's own module.
             result = result.clone() if isinstance(result, torch.Tensor) else result
-        if not torch.equal(state, torch.get_rng_state()) or "empty" in str(n.target):
+        if not torch.equal(state, torch.get_rng_state()) or (
+            n.op != "call_module" and is_uninitialised(n.target)
+        ):
             seen.random.add(n)
         if changed := [source for source in sources if self._version(source) != before[source]]:
             seen.mutates[n] = changed

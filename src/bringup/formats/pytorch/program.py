@@ -1,8 +1,5 @@
 """Any form of PyTorch model, as one module with its example inputs; and exporting that."""
 
-from __future__ import annotations
-
-import copy
 import inspect
 import logging
 import os
@@ -12,7 +9,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -21,8 +18,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from bringup.errors import ModelError
-from bringup.formats.python_file import find_function
 from bringup.text import printable, shorten
+from bringup.user_code import find_function
 
 _FORM = "(module, example_inputs), with the inputs a tuple, a dict by keyword, or one tensor"
 _CACHE = "A key-value cache cannot be exported. Pass use_cache=False, or set model.config.use_cache = False."
@@ -47,13 +44,27 @@ class TorchProgram:
         names += [f"input_{index}" for index in range(len(names), len(self.args))]
         return named_leaves({**dict(zip(names, self.args, strict=False)), **self.kwargs}, "input")
 
-    def run(self) -> dict[str, torch.Tensor]:
-        """Run eagerly, leaving the module, the inputs and the random state as they were."""
+    @property
+    def code_file(self) -> str | None:
+        """The Python file that defines the model, and any custom operators that it calls."""
+        if self.file and self.file.suffix == ".py":
+            return str(self.file)
+        return getattr(inspect.getmodule(type(self.module)), "__file__", None)
+
+    def run(self) -> tuple[dict[str, torch.Tensor], list[str]]:
+        """Run eagerly on copies. Return the outputs, and the names of the inputs and buffers that changed."""
         args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (self.args, self.kwargs))
+        copied = replace(self, args=args, kwargs=kwargs)
         with explained(self.label, "fails in eager PyTorch on its example inputs"), undisturbed(self.module):
-            result = self.module(*args, **kwargs)
-            leaves = named_leaves(result, "output").items()
-            return {name: leaf.clone() for name, leaf in leaves if isinstance(leaf, torch.Tensor)}
+            before = {name: tensor.clone() for name, tensor in copied.tensors().items()}
+            outputs = tensors_in(named_leaves(self.module(*args, **kwargs), "output"))
+            after = copied.tensors()
+            written = [name for name in before if name in after and not _same(before[name], after[name])]
+            return {name: tensor.clone() for name, tensor in outputs.items()}, written
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Return what a call may write to: the inputs, and the module's state under `self.PATH`."""
+        return tensors_in(self.inputs()) | {f"self.{path}": t for path, t in _state_of(self.module).items()}
 
     def export(self) -> torch.export.ExportedProgram:
         if self.exported is not None:
@@ -73,7 +84,7 @@ def open_program(source: Any) -> TorchProgram:
     if not isinstance(source, str | os.PathLike):
         return _from_objects(source, "", None)
     label = os.fspath(source)
-    if label.endswith(".pt2"):
+    if label.lower().endswith(".pt2"):
         if not os.path.isfile(label):
             raise ModelError(f"{label}: there is no such file. Check the path.")
         with explained(label, "is not a program that this version of torch can load; export it again"):
@@ -134,20 +145,39 @@ def named_leaves(tree: Any, stem: str) -> dict[str, Any]:
     return found
 
 
+def tensors_in(leaves: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    return {name: leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
+
+
+def _state_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Return the buffers, and the tensors that are plain attributes, as caches often are."""
+    return {
+        f"{path}.{name}".lstrip("."): tensor
+        for path, inner in module.named_modules()
+        for name, tensor in tensors_in({**inner._buffers, **vars(inner)}).items()
+    }
+
+
+def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
+
+
 @contextmanager
 def undisturbed(module: torch.nn.Module) -> Iterator[None]:
-    """Run without gradients, and then put back the buffers and the random state."""
-    saved = [(buffer, copy.deepcopy(buffer.detach())) for buffer in module.buffers()]
-    places = [(inner, dict(inner._buffers)) for inner in module.modules()]
+    """Run without gradients, and then put back the module's state and the random state."""
+    saved = [(tensor, tensor.detach().clone()) for tensor in _state_of(module).values()]
+    places = [
+        (place, tensors_in(place)) for inner in module.modules() for place in (inner._buffers, vars(inner))
+    ]
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             yield
     finally:
-        for inner, buffers in places:
-            inner._buffers.update(buffers)
-        for buffer, before in saved:
-            if not torch.equal(buffer, before):
-                buffer.detach().copy_(before)
+        for place, tensors in places:
+            place.update(tensors)
+        for tensor, before in saved:
+            if not _same(tensor, before):
+                tensor.detach().copy_(before)
 
 
 @contextmanager

@@ -1,7 +1,5 @@
 """Tensors to and from numpy, with the types that only ml_dtypes gives numpy."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

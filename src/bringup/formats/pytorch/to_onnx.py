@@ -1,7 +1,5 @@
 """Exporting a PyTorch program to ONNX, with its own names and each node's place in the source."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import onnx_ir as ir

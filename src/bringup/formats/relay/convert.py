@@ -13,16 +13,17 @@ from onnx import helper
 
 from bringup.errors import InputError, ModelError
 from bringup.formats.relay import tree
-from bringup.formats.relay.emit import MAX_RANK, OPSET, SOURCE_CALL, Emitter, Tensor, dtype_named
+from bringup.formats.relay.emit import MAX_RANK, OPSET, Emitter, Tensor, dtype_named
 from bringup.formats.relay.evaluate import Closure, Evaluator, Value
 from bringup.formats.relay.metadata import split_metadata
 from bringup.formats.relay.parse import parse
 from bringup.formats.relay.tree import RelayError
 from bringup.graph.load import add_notes, decode, load, read_file
+from bringup.graph.origins import SOURCE_CALL
 from bringup.graph.shapes import describe, dims_of, fits
 from bringup.graph.sniff import not_a_model
 from bringup.graph.walk import name_of
-from bringup.text import count, listing, quote, signature, suggest
+from bringup.text import count, listing, quote, suggest, tensor_type
 from bringup.values.arrays import Array, is_float
 
 MAX_CODE_BYTES = 64 * 2**20  # Without the metadata, which holds the constants.
@@ -149,11 +150,12 @@ def _bind_weights(model: ir.Model, params: Mapping[Any, Any]) -> None:
         wanted = value.dtype.numpy()
         if not fits(dims_of(value), array.shape) or (made := _converted(array, wanted)) is None:
             raise InputError(
-                f"--params: {quote(key)} is {signature(array.dtype, array.shape)}, and the model takes "
+                f"--params: {quote(key)} is {tensor_type(array.dtype, array.shape)}, and the model takes "
                 f"{wanted}{describe(dims_of(value))}."
             )
         arrays[name] = made
-        converted += [quote(name)] * (array.dtype != wanted)
+        if array.dtype != wanted:
+            converted.append(quote(name))
     _make_constant(model.graph, arrays)
     if converted:
         add_notes(

@@ -1,7 +1,5 @@
 """Writing ONNX nodes for Relay calls, with the type of each result worked out on the spot."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +11,7 @@ import onnx
 from onnx import helper
 
 from bringup.formats.relay.tree import RelayError
+from bringup.graph.origins import SOURCE_CALL, SOURCE_LINE, SOURCE_OP
 from bringup.graph.shapes import Dims, describe
 from bringup.text import printable, quote, shorten, suggest
 from bringup.values.arrays import Array
@@ -20,10 +19,6 @@ from bringup.values.arrays import Array
 OPSET = 19
 MAX_NODES = 1_000_000
 MAX_RANK = 32
-# Keys of a node's metadata. The nodes made for one call share its number; those for none have "".
-SOURCE_OP = "bringup.relay.op"
-SOURCE_LINE = "bringup.relay.line"
-SOURCE_CALL = "bringup.relay.call"
 
 _DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype(name)

@@ -92,7 +92,7 @@ class Evaluator:
             raise RelayError("only a function can be called, and without attributes.", node.line)
         return self.call(callee, [self._value(item, scope) for item in node.arguments], node.line)
 
-    def _operator(self, name: str, call: tree.Call, scope: Scope) -> Value:
+    def _operator(self, name: str, call: tree.RelayCall, scope: Scope) -> Value:
         if name not in OPERATORS:
             raise RelayError(
                 f"the operator {quote(name)} is not supported.{suggest(name, OPERATORS)} "

@@ -4,8 +4,6 @@ An operator is a function. Its positional parameters are the call's arguments, a
 parameters are the attributes that it knows, with Relay's defaults. Their annotations are checked.
 """
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Biases, activations and normalisation."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from bringup.formats.relay.emit import Emitter, Tensor, differ

@@ -1,7 +1,5 @@
 """Elementwise operators, reductions and matrix products."""
 
-from __future__ import annotations
-
 import numpy as np
 from onnx import helper
 

@@ -1,7 +1,5 @@
 """Operators that move elements, or make them."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Convolution, pooling and upsampling, in any order of axes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

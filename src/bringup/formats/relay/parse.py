@@ -1,7 +1,5 @@
 """From Relay text to a syntax tree."""
 
-from __future__ import annotations
-
 import functools
 import re
 from typing import Any
@@ -201,21 +199,21 @@ class _Builder(lark.Transformer[Token, Any]):
     def binding(self, name: Token | tree.Parameter, value: tree.Expression) -> tuple[tree.Parameter, Any]:
         return (tree.Parameter(self.name(name), None) if isinstance(name, Token) else name), value
 
-    def infix(self, left: tree.Expression, sign: Token, right: tree.Expression) -> tree.Call:
-        return tree.Call(_INFIX[sign], (left, right), (), sign.line or 0)
+    def infix(self, left: tree.Expression, sign: Token, right: tree.Expression) -> tree.RelayCall:
+        return tree.RelayCall(_INFIX[sign], (left, right), (), sign.line or 0)
 
     def negated(self, sign: Token, value: tree.Expression) -> tree.Expression:
         if isinstance(value, tree.Literal) and value.dtype != "bool":
             return tree.Literal(-value.value, value.dtype, value.line)
-        return tree.Call("negative", (value,), (), sign.line or 0)
+        return tree.RelayCall("negative", (value,), (), sign.line or 0)
 
     def projection(self, of: tree.Expression, field: Token) -> tree.Projection:
         return tree.Projection(of, int(field[1:20]), field.line or 0)
 
-    def call(self, callee: Any, bracket: Token, *items: Any) -> tree.Call:
+    def call(self, callee: Any, bracket: Token, *items: Any) -> tree.RelayCall:
         arguments = tuple(item for item in items if not isinstance(item, tree.Attribute))
         attributes = tuple(item for item in items if isinstance(item, tree.Attribute))
-        return tree.Call(
+        return tree.RelayCall(
             str(callee) if isinstance(callee, Token) else callee, arguments, attributes, bracket.line or 0
         )
 

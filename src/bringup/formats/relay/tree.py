@@ -64,7 +64,7 @@ class Attribute:
 
 
 @dataclass(frozen=True)
-class Call:
+class RelayCall:
     callee: str | Expression
     arguments: tuple[Expression, ...]
     attributes: tuple[Attribute, ...]
@@ -90,4 +90,4 @@ class Function:
     body: Block
 
 
-Expression: TypeAlias = Name | Literal | Meta | Tuple | Projection | Call | Block | Function
+Expression: TypeAlias = Name | Literal | Meta | Tuple | Projection | RelayCall | Block | Function

@@ -1,7 +1,5 @@
 """Rules that change results by more than rounding."""
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

@@ -1,33 +1,19 @@
 """Convolutions in other forms."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from bringup.rules.builder import END, Builder
 from bringup.rules.draft import RuleDeclinedError
 from bringup.rules.match import Match
 from bringup.rules.rule import rule
+from bringup.rules.windows import windows_of
 
 MAX_KERNEL = 256  # Along one axis. Each place in the kernel costs a Slice.
 
 
 def _explicit_pads(m: Match) -> list[int]:
-    mode, kernel = m.attribute("auto_pad"), m.shape("W")[2:]
-    if mode in ("NOTSET", ""):
-        return list(m.attribute("pads") or [0] * 2 * len(kernel))
-    totals = []
-    for size, width, stride, dilation in zip(
-        m.dims("X")[2:], kernel, m.attribute("strides"), m.attribute("dilations"), strict=True
-    ):
-        if mode != "VALID" and stride > 1 and not isinstance(size, int):
-            raise RuleDeclinedError("its padding depends on a size that is not fixed")
-        last = (
-            (size - 1) % stride if isinstance(size, int) else 0
-        )  # How far the input runs past the last start.
-        totals.append(0 if mode == "VALID" else max(0, (width - 1) * dilation - last))
-    before = [(total + (mode == "SAME_LOWER")) // 2 for total in totals]
-    return before + [total - first for total, first in zip(totals, before, strict=True)]
+    windows = windows_of(m)
+    return [*(window.before for window in windows), *(window.after for window in windows)]
 
 
 @rule("(c, b) => (y) { y = Add(c, b) }", host_layout=True)

@@ -1,7 +1,5 @@
 """Elementwise functions from simpler ones, in forms that neither overflow nor cancel."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Operators written out as the ONNX specification, or the model, defines them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,11 +1,8 @@
 """Computing now what no input changes."""
 
-from __future__ import annotations
-
-import math
-
 import onnx_ir as ir
 
+from bringup.graph.evaluate import measure
 from bringup.graph.walk import is_constant_node, writes
 from bringup.rules.builder import Builder
 from bringup.rules.draft import RuleDeclinedError
@@ -18,11 +15,8 @@ MAX_GROWTH_BYTES = 16 * 2**20
 @rule("Shape", "Size")
 def fold_shapes(m: Match, op: Builder) -> ir.Value | None:
     """Shape and Size of a fixed shape become constants."""
-    dims = m.dims(m.inputs[0])[m.attribute("start") : m.attribute("end")]
-    sizes = [dim for dim in dims if isinstance(dim, int)]
-    if len(sizes) < len(dims):
-        return None
-    return op.constant(sizes if m.node.op_type == "Shape" else math.prod(sizes), ir.DataType.INT64)
+    sizes = measure(m.node, m.dims(m.inputs[0]))
+    return None if sizes is None else op.constant(sizes)
 
 
 @rule("*", when=lambda m: m.facts.is_fixed(m.node) and not is_constant_node(m.node))

@@ -1,7 +1,5 @@
 """Simplifying what only training needs."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from bringup.graph.walk import writes

@@ -3,8 +3,6 @@
 The order matters. A zero bias comes last, or it would leave each real bias behind.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

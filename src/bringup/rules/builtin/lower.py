@@ -1,7 +1,5 @@
 """Single operators written with simpler ones."""
 
-from __future__ import annotations
-
 import functools
 
 import numpy as np

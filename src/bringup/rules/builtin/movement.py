@@ -1,7 +1,5 @@
 """Slicing and moving data, with other operators than the model used."""
 
-from __future__ import annotations
-
 import itertools
 
 import numpy as np

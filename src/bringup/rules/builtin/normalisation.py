@@ -1,7 +1,5 @@
 """Normalisations written out as arithmetic. Variances are taken after centring, to keep their precision."""
 
-from __future__ import annotations
-
 import functools
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Padding without Pad, and convolution without padding."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Pooling without the attributes that compilers get wrong, or without pooling at all."""
 
-from __future__ import annotations
-
 import functools
 
 import numpy as np

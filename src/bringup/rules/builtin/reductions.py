@@ -1,7 +1,5 @@
 """Reductions in their plainest forms."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Resize as weighted sums of gathered elements, one axis at a time."""
 
-from __future__ import annotations
-
 import functools
 import math
 from dataclasses import dataclass

@@ -1,0 +1,116 @@
+"""Backends that are made of others: of several, or of one that they wrap."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar, Self
+
+from bringup.backends.base import Ability, Backend, Explanation
+from bringup.errors import CrashError, SetupError
+
+
+class PartError(Exception):
+    """One of the backends failed. Only that one can explain its error, which is the cause."""
+
+    def __init__(self, backend: Backend, compiling: bool, cause: Exception) -> None:
+        super().__init__(f"{type(cause).__name__}: {cause}")
+        self.backend, self.compiling, self.cause = backend, compiling, cause
+
+
+@contextmanager
+def blaming(backend: Backend, *, compiling: bool) -> Iterator[None]:
+    try:
+        yield
+    except (SetupError, PartError, MemoryError):
+        raise
+    except Exception as error:
+        raise PartError(backend, compiling, error) from error
+
+
+class Composite(Backend):
+    @property
+    @abstractmethod
+    def parts(self) -> Sequence[Backend]: ...
+
+    def preload(self) -> None:
+        for part in self.parts:
+            part.preload()
+
+    def prepare(self) -> None:
+        for part in self.parts:
+            part.prepare()
+
+    def versions(self) -> dict[str, str | None]:  # type: ignore[override]
+        return {package: version for part in self.parts for package, version in part.versions().items()}
+
+    def sources(self) -> list[Path]:
+        return [path for part in self.parts for path in part.sources()]
+
+    @property
+    def identity(self) -> str:
+        return f"{super().identity} of {[part.identity for part in self.parts]}"
+
+    @property
+    def rounding(self) -> float:
+        return max((part.rounding for part in self.parts), default=0.0)
+
+    def explain(self, error: BaseException) -> Explanation:
+        if not isinstance(error, PartError):
+            return super().explain(error)
+        why = error.backend.explain(error.cause)
+        return replace(why, kind=why.kind or ("compile-error" if error.compiling else None), stage="")
+
+
+class Wrapper(Composite):
+    """Runs one backend in another way or place, and passes on each of its abilities in `forwards`."""
+
+    backend: Backend
+    forwards: ClassVar[tuple[Ability, ...]] = ()
+
+    def __init__(self, backend: Backend) -> None:
+        self.name = backend.name
+        super().__init__()
+        self.backend = backend
+        self.stages = backend.stages if self.can("compile_to") else ()
+        self.open_shapes = backend.open_shapes
+
+    @property
+    def parts(self) -> Sequence[Backend]:
+        return [self.backend]
+
+    def builder(self) -> Backend:
+        """Return the wrapped backend, with any options that compiling for the wrapper takes."""
+        return self.backend
+
+    def can(self, ability: Ability) -> bool:
+        return ability in self.forwards and self.backend.can(ability)
+
+    def explain(self, error: BaseException) -> Explanation:
+        is_ours = isinstance(error, PartError | CrashError)
+        return super().explain(error) if is_ours else self.backend.explain(error)
+
+    def own_form(self, path: Path) -> Mapping[str, str | bytes]:
+        return self.backend.own_form(path)
+
+    def compile_to(self, path: Path, stage: str) -> None:
+        self.builder().compile_to(path, stage)
+
+    def failing_pass(self, path: Path) -> str:
+        return self.builder().failing_pass(path)
+
+    def switches(self, path: Path) -> list[str]:
+        return self.backend.switches(path)
+
+    def without(self, switches: Sequence[str]) -> Backend:
+        return self._around(self.backend.without(switches))
+
+    def with_options(self, options: Mapping[str, str]) -> Self:
+        return self._around(self.backend.with_options(options))
+
+    def _around(self, backend: Backend) -> Self:
+        made = copy.copy(self)
+        made.backend = backend
+        return made

@@ -1,0 +1,44 @@
+"""The source by which a reproducer loads its backend, so that it runs the very code that the search ran.
+
+A function given here is copied as text into a script that has no bringup. So it must import what it needs
+inside itself, and use no constant of its module and no function that is not given with it.
+"""
+
+import ast
+import base64
+import inspect
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+
+def script_of(*functions: Callable[..., Any], **arguments: Any) -> str:
+    """Return self-contained functions as source, with `load` calling the last one.
+
+    A reproducer then runs the very code that the search ran.
+    """
+    sources = map(source_of, functions)
+    settings = "".join(f", {key}={value!r}" for key, value in arguments.items())
+    return "\n\n\n".join([*sources, f"def load(path):\n    return {functions[-1].__name__}(path{settings})"])
+
+
+def source_of(function: Callable[..., Any]) -> str:
+    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    for node in ast.walk(tree):  # The annotations name types that a script does not import.
+        if isinstance(node, ast.arg):
+            node.annotation = None
+        elif isinstance(node, ast.FunctionDef):
+            node.returns = None
+    return ast.unparse(tree)
+
+
+def script_with_bringup(backend: object, arguments: tuple[str, ...] | None) -> str:
+    """Return a `load` that opens a backend by its `arguments`, or else from a pickle of it."""
+    import cloudpickle
+
+    if arguments is None:
+        pickled = base64.b64encode(cloudpickle.dumps(backend)).decode()
+        lines = ["import base64", "import pickle", f"backend = pickle.loads(base64.b64decode({pickled!r}))"]
+    else:
+        lines = ["import bringup", f"backend = bringup.open_backend({', '.join(map(repr, arguments))})"]
+    return "\n    ".join(["def load(path):", *lines, "backend.prepare()", "return backend.compile(path)"])

@@ -1,0 +1,95 @@
+"""What can be known of a model without running it, worked out once for all the probes."""
+
+from collections import defaultdict
+from functools import cached_property
+
+import onnx_ir as ir
+
+from bringup.formats.dialect import Dialect
+from bringup.formats.onnx.dialect import ONNX
+from bringup.graph.flow import known_before_running, needed_for, reached_from
+from bringup.graph.shapes import Dims, Inferred, fits, infer
+from bringup.graph.walk import is_constant_node, name_of, nested_nodes, operations, reads, writes
+from bringup.values.arrays import Array
+
+
+class GraphAnalysis:
+    def __init__(self, model: ir.Model, dialect: Dialect = ONNX) -> None:
+        self.model, self.dialect = model, dialect
+        self.nodes = operations(model.graph)
+        # The nodes that may draw random numbers. Only running them tells which do.
+        self.random = [node for node in self.nodes if dialect.is_random(model, node)]
+
+    @cached_property
+    def random_outputs(self) -> frozenset[str]:
+        reached = reached_from((value for node in self.random for value in node.outputs), self.nodes)
+        return frozenset(name_of(value) for value in self.model.graph.outputs if value in reached)
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        """The model's own names, which must not count when two error messages are compared."""
+        nodes = list(nested_nodes(self.model.graph))
+        values = (
+            *self.model.graph.inputs,
+            *(v for node in nodes for v in (*node.inputs, *node.outputs) if v is not None),
+        )
+        return frozenset([*map(name_of, values), *map(name_of, nodes), *(node.op_type for node in nodes)])
+
+    @cached_property
+    def constant_names(self) -> frozenset[str]:
+        return frozenset(name_of(node) for node in self.model.graph if is_constant_node(node))
+
+    @cached_property
+    def inferred(self) -> dict[str, Inferred]:
+        return infer(self.model)
+
+    @cached_property
+    def foldable(self) -> set[ir.Value]:
+        return known_before_running(self.model)
+
+    @cached_property
+    def live(self) -> set[ir.Node]:
+        return needed_for(self.model.graph.outputs)
+
+    @cached_property
+    def readers(self) -> dict[ir.Value, list[ir.Node]]:
+        found = defaultdict(list)
+        for node in self.nodes:
+            for value in reads(node):
+                found[value].append(node)
+        return found
+
+    def dims_like(self, name: str, array: Array) -> Dims | None:
+        """Return a value's inferred dimensions, unless its real array contradicts them."""
+        entry = self.inferred.get(name)
+        return entry.dims if entry and fits(entry.dims, array.shape) else None
+
+    def is_portable(self, value: ir.Value) -> bool:
+        """Say whether backends can take a value in and out. Others must stay inside a probe."""
+        entry = self.inferred.get(name_of(value))
+        return entry is None or self.dialect.is_portable(entry.dtype)
+
+    @cached_property
+    def units(self) -> list[list[ir.Node]]:
+        """The nodes, each alone, except that those joined by a value that is not portable stay together."""
+        unit = {node: [node] for node in self.nodes}
+        for node in self.nodes:
+            for value in writes(node):
+                if self.is_portable(value):
+                    continue
+                for reader in self.readers[value]:
+                    small, large = sorted((unit[node], unit[reader]), key=len)
+                    if small is not large:
+                        large += small
+                        unit.update(dict.fromkeys(small, large))
+        place = self.place
+        distinct = {
+            id(group): sorted(group, key=place.__getitem__)
+            for node, group in unit.items()
+            if node is group[0]
+        }
+        return sorted(distinct.values(), key=lambda group: place[group[-1]])
+
+    @cached_property
+    def place(self) -> dict[ir.Node, int]:
+        return {node: index for index, node in enumerate(self.nodes)}

@@ -1,0 +1,109 @@
+"""Cutting nodes out of a model as cases of their own, on the values that were recorded round them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from bringup.comparison.recording import Recording
+from bringup.graph.cut import Cutter, initializer
+from bringup.graph.flow import reached_from
+from bringup.graph.refine import stand_in
+from bringup.graph.shapes import Dims, Inferred, dims_of, fits, is_static
+from bringup.graph.walk import name_of, operations, writes
+from bringup.values.case import Case
+
+
+class Cuts:
+    """With `dynamic`, cuts keep the dimensions that the model leaves dynamic; without, all are fixed."""
+
+    def __init__(self, recording: Recording, *, dynamic: bool) -> None:
+        self.recording, self.graph, self.dynamic = recording, recording.graph, dynamic
+        self._constants: dict[ir.Value, ir.TensorProtocol] = {}
+
+    def cut(self, groups: Sequence[Sequence[ir.Node]], *, exposed: bool = False) -> Case:
+        """Make a model of disjoint groups of nodes, side by side, each on its true inputs.
+
+        Only what something outside a group reads is an output, since an output stops a fusion.
+        With `exposed`, every value is one.
+        """
+        values, cutter = self.recording.values, Cutter(self.graph.model, self._stand_in)
+        unchecked: set[ir.Value] = set()
+        for nodes in groups:
+            inside = set(nodes)
+            made = [value for node in nodes for value in writes(node) if value.name in values]
+            outputs = [value for value in made if exposed or self._is_read_outside(value, inside)]
+            if not outputs:  # Dead nodes: they can stop a compiler, but their values do not matter.
+                outputs = made
+                unchecked.update(made)
+            drawn = (value for node in nodes for value in node.outputs if value in self.recording.random)
+            unchecked |= reached_from(drawn, nodes)
+            cutter.add(nodes, outputs)
+        model = cutter.finish()
+        for value in (value for node in operations(model.graph) for value in writes(node)):
+            self._describe(value)
+        fed = {
+            name_of(new): name_of(old)
+            for old, new in cutter.given.items()
+            if new.is_graph_input() and not new.is_initializer()
+        }
+        return Case(
+            model,
+            feeds={name: values[source] for name, source in fed.items()},
+            expected={name_of(value): values[name_of(value)] for value in cutter.outputs},
+            unchecked=frozenset(name_of(value) for value in cutter.outputs if value in unchecked),
+            sources=fed,
+            facts=self.recording.facts,
+        )
+
+    def past_random(self) -> Case | None:
+        """Return all that can be compared of a random model: each draw gives way to its recorded value."""
+        random = [node for node in self.graph.random if self.recording.is_random(node)]
+        # A value that is not portable has no recording, so its readers are lost with the node that draws it.
+        lost = {node for unit in self.graph.units if not set(random).isdisjoint(unit) for node in unit}
+        rest = [node for node in self.graph.nodes if node not in lost]
+        groups = [rest] if not self.graph.live.isdisjoint(rest) else []
+        groups += [[node] for node in random if not self.recording.random.issuperset(writes(node))]
+        return self.cut(groups) if groups else None
+
+    def stays_constant(self, value: ir.Value) -> bool:
+        """A value that the compiler could work out must not become an input, which it could not."""
+        return value in self.graph.foldable and is_static(self._dims(value))
+
+    def _is_read_outside(self, value: ir.Value, inside: set[ir.Node]) -> bool:
+        readers = self.graph.readers[value]
+        return value.is_graph_output() or any(one in self.graph.live and one not in inside for one in readers)
+
+    def _dims(self, value: ir.Value) -> Dims | None:
+        array = self.recording.values.get(name_of(value))
+        if not isinstance(array, np.ndarray):
+            return None
+        return self.recording.dims.get(name_of(value), array.shape) if self.dynamic else array.shape
+
+    def _stand_in(self, value: ir.Value) -> ir.Value:
+        array, dims = self.recording.values[name_of(value)], self._dims(value)
+        if self.stays_constant(value):
+            # One tensor object for each value, so that a large one is written to disk once.
+            return initializer(value.name, self._constants.setdefault(value, ir.Tensor(array)))
+        if not value.is_graph_input():
+            return stand_in(value, Inferred(ir.TensorType(ir.DataType.from_numpy(array.dtype)), dims))
+        made = stand_in(value, None)
+        if dims is not None and not self.dynamic:
+            made.shape = ir.Shape(dims)
+        return made
+
+    def _describe(self, value: ir.Value) -> None:
+        """Drop a stated shape that the run showed to be stale, and give an output its type and rank."""
+        array, entry = self.recording.values.get(name_of(value)), self.graph.inferred.get(name_of(value))
+        if isinstance(array, np.ndarray) and not fits(dims_of(value), array.shape):
+            value.shape = None
+        if not value.is_graph_output():
+            return
+        if not isinstance(array, np.ndarray) or not self.graph.is_portable(value):
+            value.type = value.type or (entry.type if entry else None)
+            return
+        value.type = ir.TensorType(ir.DataType.from_numpy(array.dtype))
+        if value.shape is None:
+            # State no more than the compiler could have known, with this value inside the model.
+            known = self.graph.dims_like(name_of(value), array) or [None] * array.ndim
+            value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in known])

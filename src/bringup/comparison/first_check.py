@@ -1,0 +1,74 @@
+"""The question that `check` asks and `diagnose` starts from: is the backend right on the user's model?"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from bringup.comparison.analysis import GraphAnalysis
+from bringup.comparison.compare import Comparison, Policy, Side, compare
+from bringup.comparison.samples import Sample, SampleSource
+from bringup.errors import InputError, ModelError
+from bringup.formats.opened import Original
+from bringup.results.verdicts import NotCompared
+from bringup.values.fit import InputSet
+
+_WRITES_UNSEEN = (
+    "The program writes to this, which is seen only by a backend that can take the program unchanged."
+)
+_NOT_SENT = "The program could not be sent to a worker unchanged, so only its exported graph was checked."
+
+
+@dataclass(frozen=True)
+class ModelCheck:
+    """One model on two backends."""
+
+    expected: Side
+    actual: Side
+    samples: Sequence[Sample]
+    policy: Policy
+    original: Original | None = None  # What the model was converted from.
+
+    def of_graph(self) -> Comparison:
+        """Compare the model that can be cut."""
+        return compare(self.expected, self.actual, self.samples, self.policy)
+
+    def run(self) -> Comparison:
+        """Compare as the user would run it: their own program, where there is one that the backend takes."""
+        if self.untouched is None:
+            return self.of_graph()
+        whole = self.untouched.of_graph()
+        # A program cannot be cut, so what follows its random calls is compared in the graph. And a backend
+        # of the user's own may have faults on exported calls, which tracing the program does not give it.
+        is_enough = whole.verdict == "pass" and not whole.not_compared and self.actual.backend.is_stock
+        if whole.failing or is_enough:
+            return whole
+        parts = self.of_graph()
+        return parts if parts.failing else replace(whole, outcomes=(*whole.outcomes, *parts.outcomes))
+
+    @cached_property
+    def untouched(self) -> ModelCheck | None:
+        """The same check on the user's program, unchanged."""
+        model = self.original.untouched if self.original else None
+        if model is None or not self.actual.backend.takes_programs:
+            return None
+        graph = GraphAnalysis(model, self.expected.graph.dialect)
+        inputs = [InputSet(sample.label, sample.case.feeds) for sample in self.samples]
+        try:
+            samples = SampleSource(graph, self.expected.runner).given(inputs)
+        except (InputError, ModelError):  # It ran in this process, so it is the sending that failed.
+            return None
+        policy = replace(self.policy, random="skipped")
+        return ModelCheck(
+            replace(self.expected, graph=graph), replace(self.actual, graph=graph), samples, policy
+        )
+
+    def unseen(self) -> list[NotCompared]:
+        """Return what the program does that this check cannot see."""
+        if self.original is None or self.untouched is not None:
+            return []
+        found = [NotCompared(name, _WRITES_UNSEEN) for name in self.original.writes]
+        if self.actual.backend.takes_programs:
+            found += [NotCompared(name, _NOT_SENT) for name in self.original.outputs]
+        return found

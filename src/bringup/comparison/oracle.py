@@ -1,0 +1,127 @@
+"""Probing one case on the backend: it agrees, it drifts, or it fails."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from bringup.backends.base import Backend
+from bringup.comparison.analysis import GraphAnalysis
+from bringup.comparison.outputs import Noise, differences_in, failure_in, failure_of_run, judge_outputs
+from bringup.comparison.runner import BackendRunner, RunOptions
+from bringup.errors import UndecidedError
+from bringup.search.failure import Failure, is_fault
+from bringup.values.arrays import Feeds, Value
+from bringup.values.case import Case, named
+from bringup.values.compare import Tolerance
+from bringup.workers.cache import Cache
+from bringup.workers.messages import Reply
+
+# glibc fills fresh memory with the complement of the byte: as floats, about 1e7 and -2e6.
+FILL_BYTES = (0xB4, 0x36)
+
+
+@dataclass(frozen=True)
+class ProbeSettings:
+    """All that a probe's result depends on, besides its case."""
+
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    rounding: float = 0.0  # The backend's relative error in one float32 operation, if it is less exact.
+    attempts: int = 1  # Above 1 once a failure has proved flaky, since one pass then says little.
+    variant: Backend | None = None  # If set, it is probed in place of the runner's own backend.
+    short_timeout: bool = True  # Whether probes that look for a hang may have one. See RunOptions.
+    cache: Cache | None = None
+    prefetches: bool = False  # Replies are left with the runner, for a later search that may ask the same.
+
+
+@dataclass(frozen=True)
+class Oracle:
+    runner: BackendRunner
+    reference: BackendRunner
+    graph: GraphAnalysis  # Of the model that the cases come from.
+    settings: ProbeSettings
+    before_probe: Callable[[], None] = lambda: None
+
+    @property
+    def backend(self) -> Backend:
+        return self.settings.variant or self.runner.backend
+
+    def using(self, **changes: Any) -> Oracle:
+        return replace(self, settings=replace(self.settings, **changes))
+
+    def judge(self, case: Case, like: Failure | None = None, *, reuse: bool = False) -> Failure | None:
+        """With `like`, only that failure is looked for, so the compiler may stop at the stage that had it."""
+        if like and like.stage:
+            reply = self._run(case, replace(self._options(like), stop_after=like.stage), like)
+            return failure_of_run(reply.failure, self.graph.words) if reply.failure else None
+        for attempt in range(self.settings.attempts):
+            failure = self.judge_once(case, like, FILL_BYTES[attempt % 2], reuse=reuse and not attempt)
+            if is_fault(failure):
+                break
+        return failure
+
+    def judge_once(
+        self,
+        case: Case,
+        like: Failure | None = None,
+        fill_byte: int = FILL_BYTES[0],
+        *,
+        fresh: bool = False,
+        reuse: bool = False,
+        unweighed: int = 0,
+    ) -> Failure | None:
+        """Up to `unweighed` wrong outputs are not tested for drift. The result is then only a suspicion."""
+        reply = self._run(
+            case, replace(self._options(like), fill_byte=fill_byte, fresh=fresh, reuse=reuse), like
+        )
+        if reply.failure:
+            return failure_of_run(reply.failure, self.graph.words)
+        actual = named(case.model, reply.results[0])
+        failure = failure_in(differences_in(case, actual, self.settings.tolerance))
+        if failure is None or len({entry.output for entry in failure.differences}) <= unweighed:
+            return failure
+        return self.weigh(case, actual)
+
+    def weigh(self, case: Case, actual: Feeds) -> Failure | None:
+        """Judge outputs that are at hand, telling drift from a fault."""
+        noise = Noise(self.reference, self.graph.dialect, self.settings.rounding)
+        return judge_outputs(case, actual, self.settings.tolerance, noise)
+
+    def outputs(self, case: Case) -> dict[str, Value] | None:
+        reply = self._run(case, self._options(None), None)
+        return None if reply.failure else named(case.model, reply.results[0])
+
+    def prefetch(self, case: Case) -> None:
+        """Start the first probe that `judge` would make, on a spare worker."""
+        self.before_probe()
+        self.runner.prefetch(case.model, [case.feeds], replace(self._options(None), fill_byte=FILL_BYTES[0]))
+
+    def call(self, function: Callable[..., Any], case: Case, like: Failure | None = None) -> Any:
+        """Return what one of the backend's abilities says of a case, or None if it does not get that far."""
+        return self.runner.call(function, case.model, options=self._options(like))
+
+    def time_limit(self, case: Case) -> float:
+        return self.runner.limit.seconds(case.model, [case.feeds])
+
+    def _options(self, like: Failure | None) -> RunOptions:
+        is_short = self.settings.short_timeout and like is not None and like.kind == "hang"
+        return RunOptions(self.settings.variant, short_timeout=is_short, cache=self.settings.cache)
+
+    def _run(self, case: Case, options: RunOptions, like: Failure | None) -> Reply:
+        self.before_probe()
+        if self.settings.prefetches:
+            return self.runner.prefetch(case.model, [case.feeds], options)()
+        reply = self.runner.run(case.model, [case.feeds], options)
+        if like and like.kind == "hang" and reply.failure is None:
+            require_time_to_spare(reply.seconds, self.time_limit(case))
+        return reply
+
+
+def require_time_to_spare(seconds: float, limit: float) -> None:
+    """If the backend is only slow, a search for a hang would blame however many nodes fill the limit."""
+    if seconds > 0.6 * limit:
+        raise UndecidedError(
+            f"A healthy part of the model takes {seconds:.3g} s of the {limit:.3g} s allowed, so the "
+            "backend may be slow and not hung. Raise --timeout."
+        )

@@ -1,0 +1,141 @@
+"""Judging the outputs of one run: they agree, they only drift, or they are wrong."""
+
+import math
+import re
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from bringup.comparison.runner import BackendRunner
+from bringup.formats.dialect import Dialect
+from bringup.graph.operators import Trait, has_trait
+from bringup.graph.walk import nested_nodes
+from bringup.results.differences import Difference
+from bringup.search.failure import Failure
+from bringup.text import error_signature
+from bringup.values.arrays import Feeds, Value, flatten, is_float, is_text, printed, widen
+from bringup.values.case import Case, named
+from bringup.values.compare import Tolerance, compare_random, compare_values, distance, same_type
+from bringup.values.error_map import map_errors
+from bringup.values.noise import explains
+from bringup.workers.messages import OUT_OF_MEMORY, RunFailure
+
+_SLOW_SECONDS = 0.2
+_GROSS = Tolerance(1e-2, 1e-3)
+_SWAMPED = 0.25  # Of an output's root mean square.
+_NEGLIGIBLE = 1e-3  # An output that is all but zero has no size to be judged by.
+_STEP_WORDS = re.compile(
+    r"[Qq]uant|\b(argm..|round|floor|ceil|trunc|sign|topk|sort|_?to|[lg][te]|eq|ne)(_|\b)"
+)
+
+
+def _has_steps(model: ir.Model) -> bool:
+    """Quantisers and PyTorch's operators are not in the table of traits, and are known by their names."""
+    ops = {node.op_type for node in nested_nodes(model.graph)}
+    return bool(model.functions) or any(has_trait(op, Trait.STEPS) or _STEP_WORDS.search(op) for op in ops)
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Measures how far rounding alone can move a case's outputs, by noisy runs on the reference."""
+
+    reference: BackendRunner
+    dialect: Dialect
+    rounding: float  # The relative error of one float32 operation on the backend, if it is less exact.
+
+    def runs(self, case: Case) -> Iterator[list[dict[str, Value]]]:
+        """Yield the outputs of noisy runs: of a few first where they are slow, and then of enough."""
+        # An element at the edge of a step flips in only half of the runs, so steps need more of them.
+        enough = 16 if _has_steps(case.model) else 6
+        counts = (2, enough) if self.reference.slowest_run > _SLOW_SECONDS else (enough,)
+        for count in counts:
+            for model, feeds in self.dialect.noisy_variants(case, self.rounding, count):
+                if results := self.reference.run(model, feeds).results:
+                    yield [named(case.model, outputs) for outputs in results]
+                    break
+
+
+def differences_in(case: Case, actual: Feeds, tolerance: Tolerance) -> dict[str, list[Difference]]:
+    """Compare each output. A sequence or a map has a result for each array in it."""
+    return {
+        name: compare_random(name, value, case.expected[name])
+        if name in case.unchecked
+        else compare_values(name, value, case.expected[name], tolerance)
+        for name, value in actual.items()
+    }
+
+
+def failure_in(differences: Mapping[str, Sequence[Difference]]) -> Failure | None:
+    """Return the failure that differences amount to, drift or not. A wrong shape comes first."""
+    wrong = [entry for entries in differences.values() for entry in entries if entry.kind]
+    wrong.sort(key=lambda entry: entry.kind != "wrong-shape")
+    if not wrong or wrong[0].kind is None:
+        return None
+    return Failure(wrong[0].kind, str(wrong[0]), differences=tuple(wrong))
+
+
+def failure_of_run(failure: RunFailure, names: Container[str]) -> Failure:
+    if failure.kind in ("crash", "hang"):  # Damaged memory kills with one signal or another.
+        signature = failure.site if failure.site == OUT_OF_MEMORY else ""
+    else:
+        signature = error_signature(failure.message, failure.site, names)
+    return Failure(
+        failure.kind, failure.message, signature, failure.detail, failure.culprit, stage=failure.stage
+    )
+
+
+def judge_outputs(case: Case, actual: Feeds, tolerance: Tolerance, noise: Noise) -> Failure | None:
+    """Return None if the outputs agree, drift if noise explains the rest, and else the fault."""
+    found = differences_in(case, actual, tolerance)
+    if (failure := failure_in(found)) is None:
+        return None
+    left = {name: entries for name, entries in found.items() if any(entry.kind for entry in entries)}
+
+    def unexplained(runs: Sequence[Feeds], bounds: Tolerance) -> dict[str, list[Difference]]:
+        return {
+            name: entries
+            for name, entries in left.items()
+            if name in case.unchecked
+            or not explains([run[name] for run in runs], actual[name], case.expected[name], bounds)
+        }
+
+    is_measured = False
+    for runs in noise.runs(case):
+        left, is_measured = unexplained(runs, tolerance), True
+        if not left:
+            break
+    if not is_measured:  # With no measure of what rounding can do, only a gross error is surely a fault.
+        left = unexplained([], _GROSS)
+    if (fault := failure_in(left)) is None:
+        return replace(failure, kind="drift", is_measured=is_measured)
+    fault = replace(fault, detail=printed({name: actual[name] for name in list(left)[:4]}))
+    if fault.kind == "wrong-value" and (name := fault.differences[0].output) in actual:
+        arrays = np.asarray(actual[name]), np.asarray(case.expected[name])
+        return replace(fault, error_map=map_errors(name, *arrays, tolerance))
+    return fault
+
+
+def is_swamped(case: Case, actual: Feeds) -> bool:
+    """Say whether an output is so far off that, if rounding explains it, it would explain a fault too."""
+    got = flatten(actual)
+    for name, expected in flatten(case.checked).items():
+        if not is_float(expected.dtype):
+            continue
+        if name not in got or got[name].shape != expected.shape:
+            return True
+        finite = np.isfinite(expected)
+        error, size = (np.linalg.norm(a[finite]) for a in (distance(got[name], expected), widen(expected)))
+        if not error <= _SWAMPED * size + _NEGLIGIBLE * math.sqrt(expected.size):
+            return True
+    return False
+
+
+def largest_error(actual: Value, expected: Value) -> float | None:
+    """Return the largest absolute error, or None if these are not arrays of numbers of one type."""
+    if not isinstance(actual, np.ndarray) or not isinstance(expected, np.ndarray):
+        return None
+    if is_text(expected.dtype) or not same_type(actual, expected):
+        return None
+    return float(distance(actual, expected).max(initial=0))

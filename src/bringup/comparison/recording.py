@@ -1,0 +1,184 @@
+"""Running the reference once and keeping every value. Large ones stay on disk, mapped."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+
+from bringup.comparison.analysis import GraphAnalysis
+from bringup.comparison.runner import BackendRunner
+from bringup.errors import UndecidedError
+from bringup.graph.cut import Cutter
+from bringup.graph.operators import Trait, has_trait
+from bringup.graph.refine import stand_in
+from bringup.graph.shapes import Dim, Dims, Inferred, dims_of
+from bringup.graph.walk import is_constant, name_of, nested_nodes, reads, real_inputs, writes
+from bringup.values.arrays import Feeds, Value, shape_of
+from bringup.values.case import ValueFacts, facts_of
+from bringup.values.vary import resized_inputs
+from bringup.workers.calls import steady_outputs
+
+_SEGMENT_NODES = 1000  # Bounds a worker's memory; and runtimes are slow with very many outputs.
+
+
+class RecordingError(UndecidedError):
+    """The reference runs the model, but not in parts."""
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One run of a model. Values are by name, and the model is left as it was."""
+
+    graph: GraphAnalysis
+    values: dict[str, Value]
+    random: frozenset[ir.Value]  # The outputs of random nodes that change from run to run.
+    # For a model with dynamic inputs: each value's shape, with one name for sizes that change together.
+    dims: dict[str, Dims] = field(default_factory=dict)
+    changing: frozenset[str] = frozenset()  # Values, worked out from shapes, that change with them.
+
+    @cached_property
+    def facts(self) -> dict[str, ValueFacts]:
+        """Values inside bodies are not recorded, so of those only the type is known."""
+        found = {}
+        for value in (value for node in nested_nodes(self.graph.model.graph) for value in writes(node)):
+            if (entry := self.graph.inferred.get(name_of(value))) and entry.dtype:
+                found[name_of(value)] = ValueFacts(entry.dtype)
+        return found | {name: facts for name, value in self.values.items() if (facts := facts_of(value))}
+
+    def is_random(self, node: ir.Node) -> bool:
+        return not self.random.isdisjoint(node.outputs)
+
+
+def record(reference: BackendRunner, graph: GraphAnalysis, feeds: Feeds) -> Recording:
+    values = _run(reference, graph, feeds)
+    return Recording(graph, values, _random_values(reference, graph, values))
+
+
+def moving_outputs(
+    reference: BackendRunner, model: ir.Model, feeds: Feeds, names: Collection[str]
+) -> frozenset[str]:
+    """Return which of these outputs, all of which depend on random nodes, are random on these very inputs.
+
+    An output is steady where the random node is in a branch not taken, or is scaled by zero.
+    """
+    if not names or not reference.backend.draws_anew:
+        return frozenset(names)
+    outputs = list(map(name_of, model.graph.outputs))
+    places = [at for at, name in enumerate(outputs) if name in names]
+    return frozenset(names) - {
+        outputs[at] for at in reference.call(steady_outputs, model, feeds, places) or ()
+    }
+
+
+def with_dynamic_dims(reference: BackendRunner, recording: Recording) -> Recording:
+    """Run again at other sizes, to see which dimensions follow the inputs'. Inference loses track of most."""
+    graph, values = recording.graph, recording.values
+    feeds = {name_of(value): values[name_of(value)] for value in real_inputs(graph.model.graph)}
+    for resized in resized_inputs(graph.model, feeds):
+        with suppress(RecordingError):
+            other = _run(reference, graph, resized)
+            dims = _dims_between(graph, values, other)
+            foldable = (name_of(value) for value in graph.foldable if value.name in dims)
+            changing = frozenset(name for name in foldable if not np.array_equal(values[name], other[name]))
+            return replace(recording, dims=dims, changing=changing)
+    return recording
+
+
+def _dims_between(graph: GraphAnalysis, values: Feeds, other: Feeds) -> dict[str, Dims]:
+    symbols: dict[tuple[int, int], str] = {}  # By a dimension's size in each of the two runs.
+    unvaried = set()  # Sizes of dynamic dimensions that the second run left, such as a 1 that broadcasts.
+    for value in real_inputs(graph.model.graph):
+        pairs = zip(shape_of(values[name_of(value)]), shape_of(other[name_of(value)]), strict=True)
+        for dim, pair in zip(dims_of(value) or (), pairs, strict=False):
+            if isinstance(dim, str):
+                symbols.setdefault(pair, dim)
+            if not isinstance(dim, int) and pair[0] == pair[1]:
+                unvaried.add(pair[0])
+
+    def dim_of(size: int, other_size: int, inferred: Dim) -> Dim:
+        if size != other_size:
+            return symbols.setdefault((size, other_size), f"size_{len(symbols)}")
+        return None if size in unvaried and not isinstance(inferred, int) else size
+
+    return {
+        name: tuple(
+            map(dim_of, array.shape, shape_of(other[name]), graph.dims_like(name, array) or array.shape)
+        )
+        for name, array in values.items()
+        if isinstance(array, np.ndarray) and array.ndim == len(shape_of(other[name]))
+    }
+
+
+def _run(reference: BackendRunner, graph: GraphAnalysis, feeds: Feeds) -> dict[str, Value]:
+    values = dict(feeds)
+    for nodes in _segments(graph):
+        wanted = [v for node in nodes for v in writes(node) if graph.is_portable(v) or v.is_graph_output()]
+        if not wanted:
+            continue
+        model, given = _part(graph, nodes, wanted, values)
+        reply = reference.run(model, [given])
+        if reply.failure:
+            raise RecordingError(
+                "The reference runs the model, but not with its inner values as outputs, so no part of it "
+                f"can be judged: {reply.failure.message}"
+            )
+        values.update(zip(map(name_of, wanted), reply.results[0], strict=True))
+    return values
+
+
+def _random_values(reference: BackendRunner, graph: GraphAnalysis, values: Feeds) -> frozenset[ir.Value]:
+    """A node with a body, a function or a mode may draw nothing, so it is run by itself to see."""
+    random: set[ir.Value] = set()
+    for node in graph.random:
+        made = writes(node)
+        names: Collection[str] = list(map(name_of, made))
+        is_recorded = all(is_constant(value) or value.name in values for value in (*reads(node), *made))
+        if is_recorded and not has_trait(node.op_type, Trait.RANDOM):
+            names = moving_outputs(reference, *_part(graph, [node], made, values), names)
+        random.update(value for value in made if value.name in names)
+    return frozenset(random)
+
+
+def _part(
+    graph: GraphAnalysis, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], values: Feeds
+) -> tuple[ir.Model, Feeds]:
+    """Return nodes as a model with its feeds. It states no inner shape, since the file's may be stale."""
+
+    def recorded(value: ir.Value) -> ir.Value:
+        if value.is_graph_input():
+            return stand_in(value, None)
+        array = values[name_of(value)]
+        return stand_in(value, Inferred(ir.TensorType(ir.DataType.from_numpy(array.dtype)), array.shape))
+
+    cutter = Cutter(graph.model, recorded)
+    cutter.add(nodes, outputs)
+    model = cutter.finish()
+    for value in (value for node in model.graph for value in writes(node)):
+        entry = graph.inferred.get(name_of(value))
+        if not value.is_graph_output():
+            value.type = value.shape = None
+        elif entry is None:
+            value.shape = None
+        else:
+            value.type = entry.type
+            value.shape = None if entry.dims is None else ir.Shape([None] * len(entry.dims))
+    return model, {name_of(value): values[name_of(value)] for value in real_inputs(model.graph)}
+
+
+def _segments(graph: GraphAnalysis) -> Iterator[list[ir.Node]]:
+    """Split the nodes into runs, never across a value that is not portable."""
+    segment: list[ir.Node] = []
+    busy_until = 0
+    for index, node in enumerate(graph.nodes):
+        segment.append(node)
+        for value in writes(node):
+            if not graph.is_portable(value):
+                busy_until = max([busy_until, *(graph.place[reader] for reader in graph.readers[value])])
+        if len(segment) >= _SEGMENT_NODES and index >= busy_until:
+            yield segment
+            segment = []
+    if segment:
+        yield segment

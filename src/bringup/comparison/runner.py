@@ -1,0 +1,206 @@
+"""Running models on one backend: time limits, the cache, and the count of probes."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from bringup.backends.base import Backend
+from bringup.backends.registry import resolve
+from bringup.graph.external import is_large
+from bringup.graph.save import weight_bytes
+from bringup.graph.walk import tensors
+from bringup.values.arrays import Feeds, Value, size_in_bytes
+from bringup.values.case import Case, named
+from bringup.workers.cache import Cache, digest_of, digest_of_parts
+from bringup.workers.calls import run_main
+from bringup.workers.messages import OUT_OF_MEMORY, Call, Reply, Request, Run, RunFailure
+from bringup.workers.pool import Pool
+from bringup.workers.staging import ModelFiles
+from bringup.workers.threads import in_background
+from bringup.workers.workspace import Workspace
+
+_LOG = logging.getLogger("bringup.search")
+_MAX_FILLED_BYTES = 1 << 25  # Of weights. Filling makes all memory that is only reserved count.
+_TRUSTED_PATIENCE = 10
+
+
+@dataclass(frozen=True)
+class TimeLimit:
+    given: float | None = None  # --timeout
+    reference_seconds: float = 0.0  # One run of the whole model on the reference.
+    is_trusted: bool = False  # If it is not under test, the limit only keeps a job from never ending.
+
+    def seconds(self, model: ir.Model, feeds: Sequence[Feeds]) -> float:
+        runs = max(1, len(feeds))
+        megabytes = (weight_bytes(model) + sum(map(size_in_bytes, feeds))) / 1e6
+        # Untuned compilers run a model some hundred times slower than the reference does.
+        generous = 20 + 0.1 * len(model.graph) + 0.5 * megabytes + 300 * self.reference_seconds * runs
+        if self.is_trusted:
+            return max(self.given or 0, _TRUSTED_PATIENCE * runs * generous)
+        return self.given or generous
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """How one probe is made. The first four are as in `Run`."""
+
+    variant: Backend | None = None
+    fill_byte: int = 0
+    stop_after: str = ""
+    reuse: bool = False
+    fresh: bool = False  # In a new process, and never from the cache.
+    # While a hang is narrowed down, each probe that hangs costs its whole limit. This cuts the limit to
+    # what finished probes suggest. A hang that is found so must then be proved under the full limit.
+    short_timeout: bool = False
+    cache: Cache | None = None
+
+
+PLAIN = RunOptions()
+
+
+class BackendRunner:
+    """It may be called from several threads, and makes up to `jobs` probes at once."""
+
+    def __init__(
+        self, backend: Backend, pool: Pool, files: ModelFiles, limit: TimeLimit, jobs: int = 1
+    ) -> None:
+        self.backend, self.pool, self.limit, self.jobs = backend, pool, limit, jobs
+        self.probes = 0
+        self.seconds = 0.0  # Of all the probes.
+        self.slowest_run = 0.0
+        self._files = files
+        self._slots = threading.Semaphore(jobs)
+        self._lock = threading.Lock()
+        self._prefetched: dict[bytes, Future[Reply]] = {}
+        self._slowest_by_size: dict[int, float] = {}  # Of the probes that ended well.
+        self._digests: dict[int, tuple[ir.TensorProtocol, bytes]] = {}
+
+    def run(self, model: ir.Model, feeds: Sequence[Feeds], options: RunOptions = PLAIN) -> Reply:
+        """Make one probe: compile a model, and run it on each set of feeds."""
+        with self._files.temporary(model) as path:
+            request = self._request(path, model, feeds, options)
+            digest = self._digest(request, model) if options.cache or self._prefetched else b""
+            reply = self._count(self._reply(request, digest, self._limit(model, feeds, options), options))
+        _LOG.debug("%s: %d nodes in %.2f s", self.backend.name, len(model.graph), reply.seconds)
+        self.slowest_run = max(self.slowest_run, reply.run_seconds or 0)
+        if reply.failure is None and not options.stop_after:
+            size = len(model.graph)
+            self._slowest_by_size[size] = max(reply.seconds, self._slowest_by_size.get(size, 0))
+        return _with_outputs_counted(reply, model)
+
+    def outputs(self, model: ir.Model, feeds: Feeds, options: RunOptions = PLAIN) -> dict[str, Value] | None:
+        """Return the outputs of one run by name, or None if there are none."""
+        reply = self.run(model, [feeds], options)
+        return None if reply.failure else named(model, reply.results[0])
+
+    def answered(self, case: Case) -> Case | None:
+        """Return the case with this backend's outputs as the expected ones, or None if it cannot run it."""
+        expected = self.outputs(case.model, case.feeds)
+        return None if expected is None else replace(case, expected=expected)
+
+    def prefetch(self, model: ir.Model, feeds: Sequence[Feeds], options: RunOptions) -> Callable[[], Reply]:
+        """Start a probe on a spare worker, and return a function that waits for its reply.
+
+        It counts only if `run` is later asked for the very same probe, so no result depends on it.
+        """
+        path = self._files.write(model)
+        request = self._request(path, model, feeds, options)
+        digest = self._digest(request, model)
+        if options.cache and options.cache.holds(digest):
+            return partial(self.run, model, feeds, options)
+        future = in_background(partial(self._send, request, self._limit(model, feeds, options)))
+        future.add_done_callback(lambda _: path.unlink(missing_ok=True))
+        self._prefetched[digest] = future
+        return lambda: _with_outputs_counted(future.result(), model)
+
+    def call(
+        self, function: Callable[..., Any], model: ir.Model, *arguments: Any, options: RunOptions = PLAIN
+    ) -> Any:
+        """Return `function(backend, path of the model, *arguments)` from a worker, or None if it fails."""
+        with self._files.temporary(model) as path:
+            request = Call(function, (path, *arguments), options.variant)
+            return next(iter(self._send(request, self._limit(model, (), options)).results), None)
+
+    def run_script(self, script: Path, seconds: float, variant: Backend | None) -> Reply:
+        """Make a probe of a reproducer's own script, in a fresh process."""
+        return self._count(self._send(Call(run_main, (script,), variant), seconds, fresh=True))
+
+    def _request(self, path: Path, model: ir.Model, feeds: Sequence[Feeds], options: RunOptions) -> Run:
+        fill_byte = options.fill_byte if options.fill_byte and weight_bytes(model) < _MAX_FILLED_BYTES else 0
+        reuse = options.reuse and options.variant is None and self.backend.is_reusable
+        feeds = [] if options.stop_after else feeds
+        return Run(path, feeds, options.variant, fill_byte, options.stop_after, reuse=reuse)
+
+    def _reply(self, request: Run, digest: bytes, seconds: float, options: RunOptions) -> Reply:
+        if options.fresh:
+            return self._send(request, seconds, fresh=True)
+        cache = options.cache
+        place = cache.place(digest) if cache else None
+        if cache and place and (stored := cache.read(place, seconds)):
+            return stored
+        started = self._prefetched.pop(digest, None)
+        reply = started.result() if started else None
+        # A prefetched probe shared the machine with another, which may be why it hung or had no memory.
+        if reply is None or _is_out_of_memory(reply) or (reply.failure and reply.failure.kind == "hang"):
+            reply = self._send(request, seconds)
+        if cache and place and not _is_out_of_memory(reply):
+            cache.write(place, reply)
+        return reply
+
+    def _send(self, request: Request, seconds: float, *, fresh: bool = False) -> Reply:
+        with self._slots:
+            return self.pool.call(request, seconds, fresh=fresh)
+
+    def _count(self, reply: Reply) -> Reply:
+        with self._lock:
+            self.probes += 1
+            self.seconds += reply.seconds
+        return reply
+
+    def _limit(self, model: ir.Model, feeds: Sequence[Feeds], options: RunOptions) -> float:
+        full = self.limit.seconds(model, feeds)
+        if not options.short_timeout:
+            return full
+        finished = list(self._slowest_by_size.items())
+        guesses = [seconds * max(1, len(model.graph) / max(1, size)) for size, seconds in finished]
+        return min(2 + 4 * min(guesses), full / 2) if guesses else full / 2
+
+    def _digest(self, request: Run, model: ir.Model) -> bytes:
+        """Large weights are not in the file. Each is hashed once, and kept so that no other gets its id."""
+        weights = []
+        for tensor in filter(is_large, tensors(model)):
+            if id(tensor) not in self._digests:
+                self._digests[id(tensor)] = tensor, digest_of(tensor)
+            weights.append(self._digests[id(tensor)][1])
+        settings = request.fill_byte, request.stop_after, request.variant and request.variant.identity
+        return digest_of_parts(request.path.read_bytes(), *weights, *map(dict, request.feeds), settings)
+
+
+@contextmanager
+def open_reference() -> Iterator[BackendRunner]:
+    """Start the default reference by itself, for a job that has no backend under test."""
+    with Workspace() as workspace:
+        backend = resolve("reference")
+        pool = workspace.start(backend, limited=False)
+        yield BackendRunner(backend, pool, ModelFiles(workspace.folder), TimeLimit(is_trusted=True))
+
+
+def _is_out_of_memory(reply: Reply) -> bool:
+    return reply.failure is not None and reply.failure.site == OUT_OF_MEMORY
+
+
+def _with_outputs_counted(reply: Reply, model: ir.Model) -> Reply:
+    wanted = len(model.graph.outputs)
+    for at, outputs in enumerate(reply.results):
+        if len(outputs) != wanted:
+            failure = RunFailure("runtime-error", f"Wrong number of outputs: {len(outputs)}, not {wanted}")
+            return replace(reply, results=reply.results[:at], failure=failure)
+    return reply

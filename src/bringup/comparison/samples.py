@@ -1,0 +1,200 @@
+"""The one source of samples: inputs that the reference accepts, with its outputs for them.
+
+They are given by the user, generated from the model, or varied from given ones, at any sizes.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from bringup.comparison.analysis import GraphAnalysis
+from bringup.comparison.recording import moving_outputs
+from bringup.comparison.runner import BackendRunner, open_reference
+from bringup.errors import InputError, ModelError
+from bringup.graph.interface import sizes_given
+from bringup.graph.operators import MAX_SETTING_SIZE
+from bringup.graph.shapes import describe, dims_of, is_static
+from bringup.graph.walk import name_of, real_inputs
+from bringup.text import listing, quote, shorten
+from bringup.values.arrays import Feeds, Value, flatten, is_float
+from bringup.values.case import Case, named
+from bringup.values.compare import EXACTLY, agree
+from bringup.values.fit import InputSet
+from bringup.values.generate import InputGenerator
+from bringup.values.sizes import Shapes, other_shapes
+from bringup.values.vary import resized, varied
+from bringup.workers.messages import RunFailure
+
+_MOST_RUNS = 12  # On the reference, to find one fresh sample.
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    label: str
+    case: Case  # Its `unchecked` outputs are those that are random on these very inputs.
+    source: Literal["given", "generated", "varied"] = "given"
+    notes: tuple[str, ...] = ()
+    small_positive: bool = False  # Generated so, since the model gave NaN or refused other values.
+
+    @property
+    def shapes(self) -> Shapes:
+        return {name: value.shape for name, value in self.case.feeds.items() if isinstance(value, np.ndarray)}
+
+    @property
+    def sizes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(array.shape for array in flatten(self.case.feeds).values())
+
+
+def with_nan(values: Feeds) -> list[str]:
+    """Name the arrays that hold NaN, where any wrong number before them would go unseen."""
+    return [
+        name for name, array in flatten(values).items() if is_float(array.dtype) and np.isnan(array).any()
+    ]
+
+
+@dataclass(frozen=True)
+class SampleSource:
+    """`dims` and `shapes` are the sizes that the user pinned."""
+
+    graph: GraphAnalysis
+    reference: BackendRunner
+    dims: Mapping[str, int] = field(default_factory=dict)
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+
+    def given(self, inputs: Sequence[InputSet]) -> list[Sample]:
+        sizes_given(self.graph.model, self.dims, self.shapes)
+        samples, failure = self._answer(inputs, "given")
+        if failure:
+            raise InputError(
+                f"The reference rejects the inputs from {inputs[min(len(samples), len(inputs) - 1)].label}: "
+                f"{shorten(failure.message, 400)} Check that they suit the model."
+            )
+        return samples
+
+    def generated(self, seeds: range) -> list[Sample]:
+        """Return a sample for each seed, by the first recipe that the reference runs without NaN."""
+        generator = self._generator
+        with_nans: list[Sample] = []
+        complaint = ""
+        for shapes, small_positive in generator.recipes():
+            inputs = [generator.make(shapes, small_positive, seed) for seed in seeds]
+            samples, failure = self._answer(inputs, "generated")
+            if failure:
+                complaint = complaint or f"{' '.join(inputs[0].notes)} It said: {failure.message}"
+            elif not any(with_nan(sample.case.expected) for sample in samples):
+                return samples
+            else:
+                with_nans = with_nans or samples
+            if with_nans and small_positive:  # These sizes are valid, and others would not cure a NaN.
+                return with_nans
+        if not generator.doubtful():
+            raise ModelError(f"The reference cannot run this model.{shorten(complaint, 600)}")
+        raise InputError(
+            f"The reference rejects the inputs that were tried. {shorten(complaint, 900)}\n"
+            f"Supply {listing(map(quote, generator.doubtful()))} with --inputs FILE.npz, "
+            "or set sizes with --dim or --shape."
+        )
+
+    def at_other_sizes(self, first: Sample, seed: int) -> list[Sample]:
+        """Generate a sample at each other size that a model with dynamic dimensions accepts."""
+        inputs = []
+        for shapes in self.other_shapes(first):
+            feeds = self._generator.make(shapes, first.small_positive, seed).feeds
+            inputs.append(InputSet(f"sizes {' '.join(map(describe, shapes.values()))}", feeds))
+        samples: list[Sample] = []
+        while inputs:
+            accepted, _ = self._answer(inputs, "generated")
+            samples += accepted
+            inputs = inputs[len(accepted) + 1 :]
+        return [sample for sample in samples if not with_nan(sample.case.expected)]
+
+    def other_shapes(self, first: Sample) -> list[Shapes]:
+        with suppress(InputError, KeyError, ValueError):  # Sequences, maps, or unknown ranks.
+            return other_shapes(self.graph.model, first.shapes, self.dims, self.shapes)
+        return []
+
+    def fresh(
+        self, known: Sequence[Sample], shapes: Shapes, source: Literal["generated", "varied"], seed: int
+    ) -> Sample | None:
+        """Return a sample that is none of the known ones, and hides no more than the first of them."""
+        first, tried = known[0].case, [sample.case.feeds for sample in known]
+        for feeds in self._drafts(known[0], shapes, source, seed):
+            if any(agree(list(feeds.values()), list(other.values()), EXACTLY) for other in tried):
+                continue
+            tried.append(feeds)
+            for sample in self._answer([InputSet(f"fresh sample {len(known) + 1}", feeds)], source)[0]:
+                has_more_nans = len(with_nan(sample.case.expected)) > len(with_nan(first.expected))
+                if sample.case.unchecked <= first.unchecked and not has_more_nans:
+                    return sample
+            if len(tried) == len(known) + _MOST_RUNS:
+                break
+        return None
+
+    def _drafts(self, first: Sample, shapes: Shapes, source: str, seed: int) -> Iterator[dict[str, Value]]:
+        """Yield new inputs, with ever more of them left as the user gave them, in case they must be so."""
+        feeds = first.case.feeds
+        given = {name: resized(feeds[name], shape) for name, shape in shapes.items()}
+        drafts: list[dict[str, Value]] = []
+        if source == "varied":
+            drafts = varied(given, seed)
+        elif shapes.keys() == feeds.keys():
+            with suppress(InputError):
+                drafts = [self._generator.make(shapes, small, seed).feeds for small in (False, True)]
+        # A small input of a fixed size may be a setting, such as a shape or the scale of a model's noise.
+        fixed = {name_of(v) for v in real_inputs(self.graph.model.graph) if is_static(dims_of(v))}
+        settings = {name for name in fixed & given.keys() if given[name].size <= MAX_SETTING_SIZE}
+        floats = {name for name, array in given.items() if is_float(array.dtype)}
+        kept = [set(), settings, given.keys() - floats, settings | floats]
+        kept += [given.keys() - {name} for name in sorted(given, key=lambda name: -feeds[name].size)]
+        if first.case.unchecked != self.graph.random_outputs:
+            # Some setting silences the random nodes. Others might too, but only by emptying the output.
+            kept.insert(0, settings & floats)
+        for names, draft in itertools.product(kept, drafts):
+            yield feeds | draft | {name: given[name] for name in names}
+
+    @cached_property
+    def _generator(self) -> InputGenerator:
+        return InputGenerator(self.graph.model, self.dims, self.shapes)
+
+    def _answer(
+        self, inputs: Sequence[InputSet], source: Literal["given", "generated", "varied"]
+    ) -> tuple[list[Sample], RunFailure | None]:
+        """Return samples up to the first that the reference rejects, and why it does."""
+        model, samples = self.graph.model, []
+        reply = self.reference.run(model, [one.feeds for one in inputs])
+        if reply.failure and reply.compile_seconds is None and reply.failure.kind not in ("crash", "hang"):
+            raise ModelError(
+                f"The reference ({self.reference.backend.label}) cannot load this model: "
+                f"{shorten(reply.failure.message, 400)} Fix the model, or choose another --reference."
+            )
+        for one, outputs in zip(inputs, reply.results, strict=False):
+            random = moving_outputs(self.reference, model, one.feeds, self.graph.random_outputs)
+            case = Case(model, one.feeds, named(model, outputs), random)
+            samples.append(Sample(one.label, case, source, one.notes, one.small_positive))
+        return samples, reply.failure
+
+
+def inputs_to_run(
+    model: ir.Model, seed: int, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
+) -> InputSet:
+    """Generate inputs for a job that compares nothing.
+
+    The reference is still asked, so that a bad guess at them does not look like the backend's failure.
+    """
+    if not real_inputs(model.graph):
+        return InputSet("no inputs", {})
+    try:
+        with open_reference() as reference:
+            (sample,) = SampleSource(GraphAnalysis(model), reference, dims, shapes).generated(
+                range(seed, seed + 1)
+            )
+    except ModelError:  # The backend may have operators that the reference lacks.
+        note = "The reference cannot run this model, so the generated inputs are unchecked."
+        return InputGenerator(model, dims, shapes).unchecked(seed, note)
+    return InputSet(sample.label, sample.case.feeds, sample.notes)

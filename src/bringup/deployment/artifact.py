@@ -1,0 +1,140 @@
+"""A backend that runs what `compile` wrote. All is checked before a worker loads any native code."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bringup.backends.base import Backend, Runner
+from bringup.backends.composite import Composite
+from bringup.backends.machines import cpu_features, this_machine
+from bringup.backends.registry import resolve
+from bringup.deployment.devices.address import parse_device
+from bringup.deployment.devices.remote import OnDevice
+from bringup.deployment.manifest import Port, StoredPiece, read_manifest, verify_files
+from bringup.errors import ArtifactError
+from bringup.text import listing, printable, quote
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+
+class Artifact(Composite):
+    """A `device` takes the pieces that were built for elsewhere, or failing those all that it can."""
+
+    takes_parts = False
+
+    def __init__(self, folder: Path, device: str | None = None) -> None:
+        self.manifest = read_manifest(folder)
+        self.name = printable(f"{self.manifest.backend} (compiled{f', on {device}' if device else ''})")
+        super().__init__()
+        self._shown, self._folder = folder, folder.absolute()
+        pairs = [
+            (piece, resolve(piece.backend).with_options(piece.options)) for piece in self.manifest.pieces
+        ]
+        movable = [piece for piece, backend in pairs if backend.device_runtime]
+        abroad = [piece for piece in movable if piece.device or not piece.target.is_like(this_machine())]
+        if device and not movable:
+            raise ArtifactError(f"{folder} holds no code of tvm or iree, so it cannot run on a device.")
+        for piece, backend in pairs:
+            self._require_versions(piece, backend)
+        self._backends = [
+            self._placed(piece, backend, device if device and piece in (abroad or movable) else piece.device)
+            for piece, backend in pairs
+        ]
+        verify_files(folder, self.manifest)
+
+    @property
+    def parts(self) -> Sequence[Backend]:
+        return self._backends
+
+    def preload(self) -> None:
+        super().preload()
+        import bringup.deployment.builds  # noqa: F401
+
+    def prepare(self) -> None:
+        """Nothing is compiled as a rule, so the compilers' own tools need not be there."""
+
+    def admit(self, model: ir.Model) -> None:
+        from bringup.graph.walk import name_of, real_inputs
+
+        self._require_names(
+            list(map(name_of, real_inputs(model.graph))), list(map(name_of, model.graph.outputs))
+        )
+
+    def compile(self, path: Path) -> Runner:
+        import onnx
+
+        from bringup.deployment.builds import Builds
+        from bringup.deployment.pipeline import PieceRunner, chain
+
+        graph = onnx.load(path, load_external_data=False).graph
+        outputs = [info.name for info in graph.output]
+        steps = [
+            PieceRunner(
+                backend,
+                piece.inputs,
+                piece.outputs,
+                Builds(self._folder, self.manifest.digest, piece, backend),
+            )
+            for piece, backend in zip(self.manifest.pieces, self._backends, strict=True)
+        ]
+        runner = chain(steps, outputs)
+
+        def run(feeds: Mapping[str, Any]) -> Sequence[Any]:
+            for port in self.manifest.inputs:
+                self._require_fit(port, feeds[port.name])
+            return runner(feeds)
+
+        return run
+
+    def _require_versions(self, piece: StoredPiece, backend: Backend) -> None:
+        for package, now in backend.versions().items():
+            then = piece.versions.get(package)
+            if _release(then) != _release(now):
+                raise ArtifactError(
+                    f"{self._shown} was compiled with {package} {printable(str(then))}, and this is {now}. "
+                    "Install that version, or compile it again."
+                )
+
+    def _placed(self, piece: StoredPiece, backend: Backend, device: str | None) -> Backend:
+        if device:
+            placed = OnDevice(backend, parse_device(device))
+            placed.require(piece.target)
+            return placed
+        if obstacle := piece.target.obstacle(this_machine(cpu_features())):
+            way = "Give --device, or compile" if backend.device_runtime else "Compile"
+            raise ArtifactError(
+                printable(f"{self._shown} cannot run here: {obstacle}. {way} it for this machine.")
+            )
+        return backend
+
+    def _require_names(self, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        for noun, names, ports in (
+            ("inputs", inputs, self.manifest.inputs),
+            ("outputs", outputs, self.manifest.outputs),
+        ):
+            if set(names) != {port.name for port in ports}:
+                raise ArtifactError(
+                    f"{self._shown} is not this model's: its {noun} are "
+                    f"{listing(quote(port.name) for port in ports)}, not {listing(map(quote, names))}. "
+                    "Give the model that it was compiled from."
+                )
+
+    def _require_fit(self, port: Port, value: Any) -> None:
+        from bringup.graph.shapes import describe, fits
+
+        if not hasattr(value, "dtype") or not port.dtype.replace("_", "").isalnum():
+            return
+        dims = None if port.shape is None else tuple(port.shape)
+        if port.dtype not in (value.dtype.name, "string") or not fits(dims, value.shape):
+            raise ArtifactError(
+                f"{self._shown} takes {quote(port.name)} as {printable(port.dtype + describe(dims))}, not "
+                f"{value.dtype.name}{describe(value.shape)}. Give its sizes with --dim or --shape."
+            )
+
+
+def _release(version: str | None) -> list[str]:
+    return re.findall(r"\d+", version or "")[:2]

@@ -1,0 +1,64 @@
+"""Putting splits and devices together from their parts, and taking them apart again."""
+
+import re
+from collections.abc import Callable
+
+from bringup.backends.base import Backend
+from bringup.deployment.devices.address import parse_device
+from bringup.deployment.devices.remote import OnDevice
+from bringup.deployment.split import Split
+from bringup.errors import BackendError
+from bringup.text import quote
+
+_SPLIT_FORM = (
+    "Write it as split:TARGET=BACKEND,host=BACKEND, with [brackets] round a backend that has commas."
+)
+
+
+def open_split(spec: str, open_part: Callable[[str], Backend]) -> Backend:
+    chosen: dict[str, str] = {}
+    # A comma ends an entry, unless it is in brackets.
+    for entry in re.findall(r"(?:\[(?:[^\[\]]|\[[^\[\]]*\])*\]|[^,])+", spec.partition(":")[2]):
+        key, _, value = (part.strip() for part in entry.partition("="))
+        if not key or not value or key in chosen:
+            raise BackendError(f"split: {quote(entry)} is incomplete or repeated. {_SPLIT_FORM}")
+        chosen[key] = value[1:-1] if value.startswith("[") and value.endswith("]") else value
+    host = chosen.pop("host", "ort")
+    if not chosen:
+        raise BackendError(f"split: nothing is placed on a backend. {_SPLIT_FORM}")
+    # Parts that are written alike are one backend, so that their neighbouring nodes stay together.
+    parts = {text: open_part(text) for text in dict.fromkeys([host, *chosen.values()])}
+    nodes = {
+        key.removeprefix("node:"): parts[text] for key, text in chosen.items() if key.startswith("node:")
+    }
+    regions = {key: parts[text] for key, text in chosen.items() if not key.startswith("node:")}
+    by_words = not any(".py:" in text or text.startswith("cmd:") for text in parts)
+    return Split(parts[host], nodes=nodes, regions=regions, spec=(spec,) if by_words else None)
+
+
+def on_device(backend: Backend, device: str) -> Backend:
+    """Of a split, the parts that can run on a device go there, and the others stay here."""
+    place = parse_device(device)
+    if not isinstance(backend, Split) or not any(part.device_runtime for part in backend.parts):
+        return OnDevice(backend, place)
+    moved = {part: OnDevice(part, place) if part.device_runtime else part for part in backend.parts}
+    return Split(
+        moved[backend.host],
+        nodes={name: moved[part] for name, part in backend.nodes.items()},
+        regions={name: moved[part] for name, part in backend.regions.items()},
+        spec=backend.arguments and (*backend.arguments, device),
+    )
+
+
+def as_split(backend: Backend) -> Split | None:
+    return backend if isinstance(backend, Split) else None
+
+
+def as_remote(backend: Backend) -> OnDevice | None:
+    return backend if isinstance(backend, OnDevice) else None
+
+
+def compilers_of(backend: Backend) -> list[Backend]:
+    """Return the plain backends inside one that may be split, or on a device, or both."""
+    parts = split.parts if (split := as_split(backend)) else [backend]
+    return [remote.backend if (remote := as_remote(part)) else part for part in parts]

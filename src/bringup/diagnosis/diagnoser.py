@@ -1,0 +1,200 @@
+"""A whole diagnosis: every failing sample, and each way of cutting the model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from bringup.backends.base import fingerprint, installed_version
+from bringup.comparison.compare import UNMEASURED, Outcome
+from bringup.comparison.first_check import ModelCheck
+from bringup.comparison.oracle import Oracle
+from bringup.comparison.outputs import is_swamped
+from bringup.comparison.recording import Recording, record, with_dynamic_dims
+from bringup.diagnosis.controls import calibrate
+from bringup.diagnosis.drift import trace
+from bringup.diagnosis.findings import Findings
+from bringup.diagnosis.handler import FaultHandler
+from bringup.diagnosis.prefetch import start_prefetching
+from bringup.diagnosis.prober import CutProber
+from bringup.diagnosis.program import GraphProgram
+from bringup.diagnosis.reproducer import UNFINISHED, Reproducers
+from bringup.results.verdicts import Drift, Progress, Unfinished
+from bringup.search.failure import Failure, is_fault
+from bringup.search.faults import FaultSearch
+from bringup.search.locate import Located
+from bringup.search.program import Nodes
+from bringup.text import without_paths
+from bringup.workers.cache import Cache, digest_of_parts, probe_folder
+from bringup.workers.posix import processor
+
+_UNFINISHED = "**Unfinished.** This model fails, but it is not minimal: most of its nodes may be innocent."
+_SWAMPED = (
+    "On these inputs rounding alone changes the outputs beyond recognition, which could hide a fault of "
+    "many nodes. If they are not typical, give real ones with --inputs."
+)
+
+
+class Diagnoser:
+    def __init__(self, oracle: Oracle, folder: Path, on_progress: Callable[[Progress], None]) -> None:
+        self.findings = Findings()
+        self.recording: Recording | None = None  # Of the last sample that was searched.
+        self._oracle = replace(oracle, before_probe=self._report)
+        self._reproducers = Reproducers(folder)
+        self._on_progress = on_progress
+        self._removed: Nodes = frozenset()
+
+    @property
+    def probes(self) -> int:
+        return self._oracle.runner.probes
+
+    @property
+    def cached_probes(self) -> int:
+        cache = self._oracle.settings.cache
+        return cache.hits if cache else 0
+
+    def check_and_explain(self, check: ModelCheck, *, use_cache: bool) -> None:
+        self._report()
+        if check.untouched is None:
+            start_prefetching(self._oracle, check.samples[0].case.feeds)
+        self.findings.first_check = comparison = check.run()
+        failing = comparison.failing
+        if failing and check.untouched and failing[0].sample in check.untouched.samples:
+            self._explain_program(check, failing[0], use_cache)
+        elif failing:
+            self.explain(failing, use_cache=use_cache)
+        elif comparison.doubt:
+            self.findings.doubts.append(comparison.doubt)
+
+    def explain(self, failing: Sequence[Outcome], *, use_cache: bool) -> None:
+        """Search the model on each sample that it fails on."""
+        findings, cache = self.findings, _open_cache(self._oracle, failing) if use_cache else None
+        self._oracle = self._oracle.using(cache=cache)
+        try:
+            if not self._oracle.backend.is_calibrated:
+                self._calibrate()
+            for outcome in failing:
+                self._explain_sample(outcome)
+            if not (findings.faults or findings.drift or findings.doubts) and (failure := failing[0].failure):
+                seen = without_paths(failure.message)
+                findings.doubts.append(f"The model fails as a whole, but no part of it does. ({seen})")
+        finally:
+            if cache and (findings.doubts or any(fault.flaky for fault in findings.faults.values())):
+                cache.forget()  # Another run of an unsteady search may end better, so it is not replayed.
+            if cache:
+                cache.prune()
+
+    def save_unfinished(self) -> Unfinished | None:
+        """Write out the smallest failing part that was reached, if any. This needs no worker."""
+        best = self.findings.best or self.findings.unpinned
+        if best is None or best.failure.kind == "drift":
+            return None
+        case = best.case or best.program.cut([best.nodes])
+        with self._reproducers.draft(self._oracle, case, best.failure) as draft:
+            folder = draft.publish(UNFINISHED, best.failure, _UNFINISHED)
+        message = without_paths(best.failure.message)
+        return Unfinished(best.failure.kind, best.program.names(best.nodes), folder, message)
+
+    def _explain_program(self, check: ModelCheck, outcome: Outcome, use_cache: bool) -> None:
+        """The user's program fails. Only its graph can be cut, which may or may not fail with it."""
+        if failing := check.of_graph().failing:
+            self.explain(failing, use_cache=use_cache)
+        if self.findings.faults or self.findings.doubts:
+            return
+        failure = self._oracle.weigh(outcome.case, outcome.actual) if outcome.actual else outcome.failure
+        assert failure is not None
+        if is_fault(failure):
+            self.findings.add_doubt(failure, (), "the program fails, and its exported graph does not")
+        elif self.findings.drift is None:
+            self.findings.drift = Drift(None, (), failure.message)
+
+    def _calibrate(self) -> None:
+        if (rounding := calibrate(self._oracle)) > self._oracle.settings.rounding:
+            self._oracle = self._oracle.using(rounding=rounding)
+            self.findings.notes.append(
+                f"The backend computes float32 in lower precision (steps of {rounding:.1g})."
+            )
+
+    def _explain_sample(self, outcome: Outcome) -> None:
+        self.findings.begin("Recording")
+        self._report()
+        reference, failure, ran = self._oracle.reference, outcome.failure, bool(outcome.actual)
+        assert failure is not None
+        self.recording = None  # Two samples' values may not fit in memory together.
+        recording = outcome.recording or record(reference, self._oracle.graph, outcome.sample.case.feeds)
+        dynamic = not outcome.is_part  # A part was cut at fixed sizes, and may fail only so.
+        self.recording = recording = with_dynamic_dims(reference, recording) if dynamic else recording
+        program = GraphProgram(recording, dynamic=dynamic)
+        case = (
+            outcome.case
+            if outcome.is_part
+            else replace(outcome.case, model=program.graph.model, facts=recording.facts)
+        )
+        self.findings.begin("Locating")
+        if self._removed:  # An earlier sample's faults may be all that this one showed.
+            drifts = self._search(program)
+        elif ran:
+            start = Located(program.rest(frozenset()), failure)
+            drifts = self._search(program, start, partial(self._oracle.weigh, case, outcome.actual))
+        else:  # A random node's values cannot be wrong, but it can stop a compiler.
+            drifts = self._search(
+                program, Located(program.everything if dynamic else program.rest(frozenset()), failure)
+            )
+        for alone in (frozenset([node]) for node in sorted(program.random - self._removed)):
+            has_steady_output = not recording.random.issuperset(program.writes(min(alone)))
+            if (has_steady_output or not ran) and (own := self._oracle.judge(program.cut([alone]))):
+                self._search(GraphProgram(recording, dynamic=dynamic, only=frozenset()), Located(alone, own))
+        if needs_fixed_sizes := program.needs_fixed_sizes(self._removed):
+            drifts |= self._search(GraphProgram(recording, dynamic=False, only=needs_fixed_sizes))
+        if drifts and self.findings.drift is None:
+            self._trace_drift(program, replace(outcome, case=case))
+
+    def _search(
+        self,
+        program: GraphProgram,
+        start: Located | None = None,
+        classify: Callable[[], Failure | None] | None = None,
+    ) -> bool:
+        """Find a program's faults, and say whether it drifts too."""
+        handler = FaultHandler(
+            CutProber(program, self._oracle), self.findings, self._reproducers, self._removed
+        )
+        search = FaultSearch(program, handler, self._removed)
+        search.run(start, classify)
+        self._oracle, self._removed = handler.prober.oracle, search.removed
+        self.findings.narrow(None, "Checking the rest")
+        if search.drift and not search.drift.is_measured:
+            self.findings.doubts.append(UNMEASURED)
+        return search.drift is not None or handler.saw_drift
+
+    def _trace_drift(self, program: GraphProgram, outcome: Outcome) -> None:
+        findings = self.findings
+        assert outcome.failure is not None
+        if findings.faults:
+            findings.notes.append("Apart from the faults, rounding makes the outputs drift.")
+            return
+        findings.begin("Tracing the drift")
+        findings.drift = trace(CutProber(program, self._oracle), program.rest(frozenset()), outcome.failure)
+        if outcome.actual and is_swamped(outcome.case, outcome.actual):
+            findings.notes.append(_SWAMPED)
+
+    def _report(self) -> None:
+        findings = self.findings
+        left = (
+            len(findings.best.nodes) if findings.best else len(self._oracle.graph.nodes) - len(self._removed)
+        )
+        self._on_progress(Progress(findings.activity, left, self._oracle.runner.probes, len(findings.faults)))
+
+
+def _open_cache(oracle: Oracle, failing: Sequence[Outcome]) -> Cache | None:
+    """Let probes be answered from earlier runs, unless code that can change unseen takes part.
+
+    The first check is never cached. If its result is new, so is the compiler, whatever its files say.
+    """
+    if not (oracle.backend.is_cacheable and oracle.graph.dialect.is_self_contained(oracle.graph.model)):
+        return None
+    libraries = [installed_version(name) for name in ("bringup", "onnx", "numpy")]
+    first = failing[0]
+    assert first.failure is not None
+    result = first.actual or (first.failure.kind, first.failure.signature)
+    return Cache(probe_folder(), digest_of_parts(fingerprint(oracle.backend), libraries, processor(), result))

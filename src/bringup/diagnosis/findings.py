@@ -1,0 +1,58 @@
+"""What a diagnosis has found so far. It is a valid result at any moment, so a search can be stopped."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from bringup.comparison.compare import Comparison
+from bringup.diagnosis.program import GraphProgram
+from bringup.results.verdicts import Drift, Fault
+from bringup.search.failure import Failure
+from bringup.search.program import Nodes
+from bringup.text import listing, quote, without_paths
+from bringup.values.case import Case
+
+
+@dataclass(frozen=True)
+class BestSoFar:
+    """The smallest failing part of the moment. Most of its nodes may be innocent."""
+
+    program: GraphProgram
+    nodes: Nodes
+    failure: Failure
+    case: Case | None = None  # Once its tensors have begun to shrink.
+
+
+@dataclass
+class Findings:
+    faults: dict[Hashable, Fault] = field(default_factory=dict)  # By `Suspect.key`.
+    doubts: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    drift: Drift | None = None
+    best: BestSoFar | None = None
+    unpinned: BestSoFar | None = None  # A failure that no few nodes account for.
+    activity: str = "Checking"
+    first_check: Comparison | None = None
+
+    def verdict(self, finished: bool) -> Literal["pass", "fault", "drift", "undecided"]:
+        if self.faults:
+            return "fault"
+        if not finished or self.doubts or self.first_check is None:
+            return "undecided"
+        return "drift" if self.first_check.failing else "pass"
+
+    def begin(self, activity: str) -> None:
+        self.activity = activity
+
+    def narrow(self, best: BestSoFar | None, activity: str) -> None:
+        self.best, self.activity = best, activity
+
+    def add_place(self, key: Hashable, names: tuple[str, ...]) -> None:
+        fault = self.faults[key]
+        if names not in (fault.nodes, *fault.also_at):
+            self.faults[key] = replace(fault, also_at=(*fault.also_at, names))
+
+    def add_doubt(self, failure: Failure, names: Sequence[str], why: str) -> None:
+        where = f" at {listing(map(quote, names))}" if 0 < len(names) <= 4 else ""
+        message = without_paths(failure.message)
+        self.doubts.append(f"No node is blamed for a {failure.kind}{where}: {why}. ({message})")

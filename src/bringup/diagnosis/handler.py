@@ -1,0 +1,104 @@
+"""Deciding what each located failure is: a new fault, a known one, drift, or nothing that can be blamed."""
+
+from typing import Any
+
+from bringup.diagnosis.drift import only_accumulates
+from bringup.diagnosis.findings import BestSoFar, Findings
+from bringup.diagnosis.prober import CutProber
+from bringup.diagnosis.proof import prove
+from bringup.diagnosis.reproducer import Reproducers
+from bringup.diagnosis.steadiness import FEW_ATTEMPTS
+from bringup.diagnosis.vetting import FLAKY_ATTEMPTS, Dismissed, Suspect, vet
+from bringup.search.failure import Failure, is_fault
+from bringup.search.locate import MAX_CULPRITS, Located
+from bringup.search.program import Nodes
+
+
+class FaultHandler:
+    """The search's `FailureHandler`. What it learns of the backend goes into the `prober` to go on with."""
+
+    def __init__(
+        self, prober: CutProber, findings: Findings, reproducers: Reproducers, removed: Nodes
+    ) -> None:
+        self.prober = prober
+        self.saw_drift = False
+        self._findings, self._reproducers, self._removed = findings, reproducers, removed
+
+    def narrowed(self, nodes: Nodes, failure: Failure) -> None:
+        best = BestSoFar(self.prober.program, nodes, failure) if is_fault(failure) else None
+        self._findings.narrow(best, "Locating")
+
+    def handle(self, found: Located, rest: Nodes) -> Nodes:
+        self.narrowed(found.nodes, found.failure)
+        done = self._minimal(found, rest) if found.outcome == "minimal" else self._unpinned(found, rest)
+        self._findings.narrow(None, "Checking the rest")
+        if done and self.prober.oracle.settings.attempts > FEW_ATTEMPTS:
+            self.prober = self.prober.using(attempts=FEW_ATTEMPTS)
+        self._removed |= done
+        return done
+
+    def _minimal(self, found: Located, rest: Nodes) -> Nodes:
+        findings, program = self._findings, self.prober.program
+        result = vet(
+            Suspect(
+                self.prober, found.nodes, found.failure, rest, self._removed, findings.faults, self.narrowed
+            )
+        )
+        suspect = result.suspect if isinstance(result, Dismissed) else result
+        # Where one fault is flaky, others may be.
+        self.prober = self.prober.using(attempts=suspect.prober.oracle.settings.attempts)
+        if isinstance(result, Suspect):
+            return self._proved(suspect)
+        if result.reason == "drift":
+            return self._drift(suspect.nodes, rest)
+        if result.reason == "known":
+            findings.add_place(suspect.key, program.names(suspect.guilty))
+        elif result.reason == "doubt":
+            findings.add_doubt(suspect.failure, program.names(suspect.nodes), result.doubt)
+        return suspect.nodes
+
+    def _proved(self, suspect: Suspect) -> Nodes:
+        if fault := prove(suspect, self._reproducers, self._findings):
+            self._findings.faults[suspect.key] = fault
+            return suspect.nodes
+        is_hang = suspect.failure.kind == "hang"
+        if is_hang and self.prober.oracle.settings.short_timeout:
+            return self._retry(short_timeout=False)
+        why = (
+            "with a little more time it ends; raise --timeout"
+            if is_hang
+            else "its reproducer did not fail in a fresh process"
+        )
+        self._findings.add_doubt(suspect.failure, self.prober.program.names(suspect.nodes), why)
+        return suspect.nodes
+
+    def _unpinned(self, found: Located, rest: Nodes) -> Nodes:
+        kind, settings = found.failure.kind, self.prober.oracle.settings
+        if kind == "wrong-value" and only_accumulates(self.prober, found.nodes):
+            return self._drift(found.nodes, rest)
+        if kind == "hang" and settings.short_timeout:
+            return self._retry(short_timeout=False)
+        if kind != "hang" and settings.attempts < FLAKY_ATTEMPTS and self._is_unsteady(found):
+            return self._retry(attempts=FLAKY_ATTEMPTS)
+        self._findings.unpinned = BestSoFar(self.prober.program, found.nodes, found.failure)
+        if found.outcome == "wide":
+            why = f"it needs more than {MAX_CULPRITS} nodes, so may be about the model's size"
+        else:
+            why = "it did not happen again; it is flaky, or depends on how the file is written"
+        self._findings.add_doubt(found.failure, (), why)
+        return found.nodes
+
+    def _retry(self, **changes: Any) -> Nodes:
+        self.prober = self.prober.using(**changes)
+        return frozenset()
+
+    def _is_unsteady(self, found: Located) -> bool:
+        """An elusive failure passed in its last probe, and a wide one failed. Does either ever differ?"""
+        case, oracle = self.prober.program.cut([found.nodes]), self.prober.oracle
+        tries = (found.failure.matches(oracle.judge_once(case, fill_byte=0)) for _ in range(FLAKY_ATTEMPTS))
+        return any(tries) if found.outcome == "elusive" else not all(tries)
+
+    def _drift(self, nodes: Nodes, rest: Nodes) -> Nodes:
+        """If all the rest only drifts too, that is dealt with at once, and not a few nodes at a time."""
+        self.saw_drift = True
+        return rest if nodes == rest or only_accumulates(self.prober, rest) else nodes

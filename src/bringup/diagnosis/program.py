@@ -1,0 +1,179 @@
+"""A model with its recorded values, as a Program for the search."""
+
+import re
+from collections.abc import Container, Hashable, Iterable, Sequence
+from functools import cached_property
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from bringup.comparison.cuts import Cuts
+from bringup.comparison.recording import Recording
+from bringup.graph.operators import MAX_SETTING_SIZE
+from bringup.graph.walk import constant_of, is_constant, name_of, reads, writes
+from bringup.search.failure import Failure
+from bringup.search.program import Flow, Nodes
+from bringup.values.case import Case
+
+# Numbers that say where or how many. Flags and modes, in contrast, choose the code that runs.
+_POSITIONS = re.compile(r"axis|group|size|blocksize|num_.*|start|end|.*_dims|k")
+
+
+class GraphProgram:
+    """A node of the search is one of the graph's `units`: nearly always, one node of the model."""
+
+    def __init__(self, recording: Recording, *, dynamic: bool, only: Nodes | None = None) -> None:
+        """`dynamic` is as in `Cuts`, and `only` limits the search to some nodes."""
+        self.recording, self.graph, self.dynamic = recording, recording.graph, dynamic
+        self.units = self.graph.units
+        self.everything = frozenset(range(len(self.units)))
+        self._cuts = Cuts(recording, dynamic=dynamic)
+        self._only = self.everything if only is None else only
+        self._number = {node: number for number, unit in enumerate(self.units) for node in unit}
+        self._writer = {name_of(v): number for node, number in self._number.items() for v in writes(node)}
+        self.random = frozenset(self._number[node] for node in self.graph.random if recording.is_random(node))
+        self.live = frozenset(number for node, number in self._number.items() if node in self.graph.live)
+
+    @cached_property
+    def flow(self) -> Flow:
+        return Flow(self)
+
+    def __len__(self) -> int:
+        return len(self.units)
+
+    def reads(self, node: int) -> list[ir.Value]:
+        return [v for inner in self.units[node] for v in reads(inner) if self._writer.get(name_of(v)) != node]
+
+    def writes(self, node: int) -> list[ir.Value]:
+        return [value for inner in self.units[node] for value in writes(inner)]
+
+    def operator(self, node: int) -> str:
+        return "+".join(inner.op_type for inner in self.units[node])
+
+    def signature(self, node: int) -> Hashable:
+        return tuple(
+            (
+                inner.op_identifier(),
+                tuple((name, _plain(attribute)) for name, attribute in inner.attributes.items()),
+                tuple(map(self._operand_signature, inner.inputs)),
+            )
+            for inner in self.units[node]
+        )
+
+    def members(self, nodes: Iterable[int]) -> list[ir.Node]:
+        return sorted(
+            (inner for node in nodes for inner in self.units[node]), key=self.graph.place.__getitem__
+        )
+
+    def names(self, nodes: Nodes) -> tuple[str, ...]:
+        return tuple(map(name_of, self.members(nodes)))
+
+    def ops(self, nodes: Nodes) -> tuple[str, ...]:
+        return tuple(node.op_type for node in self.members(nodes))
+
+    def writer(self, name: str) -> int | None:
+        """`name` may be that of one array in a sequence or a map, as in a `Difference`."""
+        return self._writer.get(name, self._writer.get(re.sub(r"(\[\d+\])+(\.keys|\.values)?$", "", name)))
+
+    def kind_of(self, nodes: Nodes) -> frozenset[object]:
+        """Say what kind of nodes these are. Wrong answers have no message to tell two faults apart by."""
+        return frozenset((node.op_type, _modes(node, self.graph.model)) for node in self.members(nodes))
+
+    def is_foldable(self, node: int) -> bool:
+        return all(value in self.graph.foldable for value in self.writes(node))
+
+    def suspects(self, failure: Failure) -> Nodes:
+        if failure.differences:
+            return frozenset(
+                n for entry in failure.differences if (n := self.writer(entry.output)) is not None
+            )
+        words = {failure.culprit} if failure.culprit else set(re.split(r"""[\s,;:()'"`]+""", failure.message))
+        words |= {word.strip(".") for word in words}
+        return self.numbers(words) or frozenset(
+            number for node, number in self._number.items() if node.op_type in words
+        )
+
+    def rest(self, removed: Nodes) -> Nodes:
+        # Random nodes give way to their recorded values, so that what follows them can be compared.
+        nodes = self._only - removed - self.random - self.needs_fixed_sizes(removed)
+        return nodes if nodes & self.live else frozenset()
+
+    def needs_fixed_sizes(self, removed: Nodes) -> Nodes:
+        """Return the nodes that need a dynamic size that a removed node computed.
+
+        Giving them the recorded size as a constant, beside dimensions that are still dynamic, makes a model
+        that compilers fail on for reasons of our own making. They are probed with all sizes fixed.
+        """
+        found: set[int] = set()
+        pending = list(removed) if self.dynamic else []
+        while pending:
+            for value in self.writes(pending.pop()):
+                if value.name in self.recording.changing and self._cuts.stays_constant(value):
+                    readers = {self._number[reader] for reader in self.graph.readers[value]} - found - removed
+                    found |= readers
+                    pending += readers
+        return frozenset(found)
+
+    def context(self, nodes: Nodes) -> Nodes:
+        """Add the shape arithmetic on both sides, which a cut turns into constants or into outputs."""
+        foldable = self.graph.foldable
+        found, pending = set(nodes), list(nodes)
+        while pending:
+            for value in self.writes(pending.pop()):
+                readers = self.graph.readers[value] if value in foldable else []
+                pending += (more := {self._number[reader] for reader in readers} - found)
+                found |= more
+        pending = list(found)
+        while pending:
+            sources = {
+                self._writer[name_of(v)] for v in self.reads(pending.pop()) if self._is_computed_early(v)
+            }
+            pending += sources - found
+            found |= sources
+        return frozenset(found)
+
+    def cut(self, groups: Sequence[Nodes], *, exposed: bool = False) -> Case:
+        return self._cuts.cut([self.members(group) for group in groups], exposed=exposed)
+
+    def numbers(self, names: Container[str]) -> Nodes:
+        return frozenset(number for node, number in self._number.items() if name_of(node) in names)
+
+    def _operand_signature(self, value: ir.Value | None) -> Hashable:
+        if value is None:
+            return None
+        array = self.recording.values.get(name_of(value))
+        if array is None and (tensor := constant_of(value)) is not None:
+            if not (tensor.dtype.is_integer() and tensor.size <= MAX_SETTING_SIZE):
+                return tensor.dtype, tensor.shape.numpy()
+            array = tensor.numpy()
+        if not isinstance(array, np.ndarray):
+            return None
+        is_known = is_constant(value) or value in self.graph.foldable
+        is_setting = is_known and array.dtype.kind == "i" and array.size <= MAX_SETTING_SIZE
+        return array.dtype, array.shape, array.tobytes() if is_setting else is_known
+
+    def _is_computed_early(self, value: ir.Value) -> bool:
+        return value in self.graph.foldable and not is_constant(value)
+
+
+def _plain(attribute: ir.Attr) -> Hashable:
+    """A body or a tensor is only ever equal to itself."""
+    is_plain = attribute.type.name.removesuffix("S") in ("INT", "FLOAT", "STRING")
+    return repr(attribute.value) if is_plain else id(attribute)
+
+
+def _modes(node: ir.Node, model: ir.Model) -> frozenset[tuple[str, object]]:
+    try:
+        schema = onnx.defs.get_schema(node.op_type, model.opset_imports.get(node.domain, 1), node.domain)
+        stated = {name: entry.default_value for name, entry in schema.attributes.items()}
+    except onnx.defs.SchemaError:
+        stated = {}
+    defaults = {name: proto.s.decode() or proto.i for name, proto in stated.items()}
+    return frozenset(
+        (name, attribute.value)
+        for name, attribute in node.attributes.items()
+        if attribute.type in (ir.AttributeType.STRING, ir.AttributeType.INT)
+        and not _POSITIONS.fullmatch(name)
+        and attribute.value != defaults.get(name)
+    )

@@ -1,0 +1,239 @@
+"""Shrinking a located fault's tensors: first their dimensions, then their values."""
+
+import itertools
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bringup.comparison.oracle import Oracle
+from bringup.diagnosis.resizable import ResizableCase
+from bringup.graph.evaluate import Arrays
+from bringup.graph.shapes import dims_of, is_static
+from bringup.graph.walk import real_inputs
+from bringup.search.failure import Failure
+from bringup.search.shrinker import Shrinker
+from bringup.values.arrays import Array, flatten, is_float, widen
+from bringup.values.case import Case
+
+_MAX_PROBES = 40
+_MAX_PROBES_OF_HANG = 3
+_PROBES_FOR_VALUES = 8  # Of those, how many shrinking the axes must leave.
+_MAX_TRIALS = 400  # Runs of the reference, which tell the valid sizes from the invalid ones.
+_SMALL_ENOUGH = 64
+
+Axis = tuple[str, int]
+
+
+@dataclass(frozen=True)
+class _Resized:
+    arrays: Arrays
+    fixed: bool
+    case: Case
+
+
+def shrink_tensors(
+    oracle: Oracle, case: Case, failure: Failure, on_accept: Callable[[Case, Failure], None]
+) -> tuple[Case, Failure]:
+    """Return the simplest case found that has the same nodes and fails in the same way."""
+    tensors = _TensorShrinker(oracle, case, failure, on_accept)
+    tensors.fix_dimensions()
+    tensors.shrink_all_axes()
+    tensors.shrink_each_axis()
+    tensors.simplify_values()
+    return tensors.shrinker.best.case, tensors.shrinker.failure
+
+
+class _TensorShrinker:
+    def __init__(
+        self, oracle: Oracle, case: Case, failure: Failure, on_accept: Callable[[Case, Failure], None]
+    ) -> None:
+        self._oracle = oracle
+        self._resizable = ResizableCase(case)
+        self._first = failure
+        self._ordinary = _is_ordinary(case)
+        self._trials = 0
+        self._most = _MAX_PROBES_OF_HANG if failure.kind == "hang" else _MAX_PROBES
+        fixed = all(is_static(dims_of(value)) for value in real_inputs(case.model.graph))
+        start = _Resized(self._resizable.arrays, fixed, case)
+        self.shrinker = Shrinker(start, failure, self._test, self._size, lambda v, f: on_accept(v.case, f))
+
+    def fix_dimensions(self) -> None:
+        if not self.shrinker.best.fixed:
+            self._offer(self._valid(self.shrinker.best.arrays, fixed=True))
+
+    def shrink_all_axes(self) -> None:
+        """Most faults do not depend on size, so first try everything as small as the reference allows."""
+        for floor in (1, 2, 4):
+            variant, worst = self.shrinker.best, self._worst_element()
+            tried: set[tuple[Axis, ...]] = set()
+            while axes := next((a for a in self._axis_sets(variant.arrays, floor) if a not in tried), None):
+                tried.add(axes)
+                variant = next(self._smaller(variant.arrays, axes, floor, worst), variant)
+            if self._offer(variant):
+                return
+
+    def shrink_each_axis(self) -> None:
+        tried: set[tuple[Axis, ...]] = set()
+        while (
+            self._size(self.shrinker.best)[1] > _SMALL_ENOUGH
+            and self.shrinker.tests < self._most - _PROBES_FOR_VALUES
+        ):
+            arrays = self.shrinker.best.arrays
+            axes = next((axes for axes in self._axis_sets(arrays, 1) if axes not in tried), None)
+            if axes is None:
+                return
+            tried.add(axes)
+            for variant in self._smaller(arrays, axes, 1, self._worst_element(), spread=True):
+                if self._offer(variant):
+                    break
+
+    def simplify_values(self) -> None:
+        """Replace the user's data with plain numbers: in all arrays at once, and then in each."""
+        names = list(self._resizable.arrays)
+        self._replace_values(names, (_ones, _small_integers, _rounded))
+        if len(names) > 1:
+            for name in names:
+                self._replace_values([name], (_small_integers, _rounded))
+
+    def _replace_values(self, names: list[str], changes: Sequence[Callable[[str, Array], Array]]) -> None:
+        arrays = self.shrinker.best.arrays
+        names = [name for name in names if self._value_complexity(name, arrays)]
+        for change in changes:
+            changed = {
+                name: np.asarray(change(name, arrays[name])).astype(arrays[name].dtype) for name in names
+            }
+            if not changed or self._offer(self._valid({**arrays, **changed})):
+                return
+
+    def _offer(self, variant: _Resized | None) -> bool:
+        return variant is not None and self.shrinker.tests < self._most and self.shrinker.offer(variant)
+
+    def _test(self, variant: _Resized) -> Failure | None:
+        failure = self._oracle.judge(variant.case, self._first, reuse=True)
+        if failure is None or failure.kind != self._first.kind:
+            return None
+        # An error that anyone would see must not shrink into one that only our tolerance does.
+        return failure if _is_obvious(failure) or not _is_obvious(self._first) else None
+
+    def _size(self, variant: _Resized) -> tuple[bool, int, int]:
+        elements = sum(array.size for array in variant.arrays.values())
+        return (
+            not variant.fixed,
+            elements,
+            sum(self._value_complexity(name, variant.arrays) for name in variant.arrays),
+        )
+
+    def _value_complexity(self, name: str, arrays: Arrays) -> int:
+        """Rate values: 0 for single digits or settings, 1 for short decimals, 2 for someone's real data."""
+        array = arrays[name]
+        if name in self._resizable.settings or array.dtype.kind in "bc":
+            return 0
+        some = widen(array.flat[:4096])
+        if ((some == np.round(some)) & (np.abs(some) < 10)).all():
+            return 0
+        return (
+            1 if is_float(array.dtype) and np.allclose(some, _rounded(name, some), rtol=1e-6, atol=0) else 2
+        )
+
+    def _valid(self, arrays: Arrays, fixed: bool = False) -> _Resized | None:
+        self._trials += 1
+        fixed = fixed or self.shrinker.best.fixed
+        case = self._resizable.build(arrays, fixed=fixed)
+        case = case and self._oracle.reference.answered(case)
+        if case is None or (self._ordinary and not _is_ordinary(case)):
+            return None
+        return _Resized(arrays, fixed, case)
+
+    def _axis_sets(self, arrays: Arrays, floor: int) -> Iterator[tuple[Axis, ...]]:
+        """Yield axes that might shrink together: all of one size, then one, two and three of them."""
+        by_size: dict[int, list[Axis]] = {}
+        for name, array in arrays.items():
+            if name in self._resizable.settings:
+                continue
+            for axis, size in enumerate(array.shape):
+                by_size.setdefault(size, []).append((name, axis))
+        for size in sorted((size for size in by_size if size > floor), reverse=True):
+            axes = by_size[size]
+            yield tuple(axes)
+            for number in range(1, min(len(axes), 4 if len(axes) <= 6 else 2)):
+                yield from itertools.combinations(axes, number)
+
+    def _smaller(
+        self, arrays: Arrays, axes: tuple[Axis, ...], floor: int, worst: dict[Axis, int], spread: bool = False
+    ) -> Iterator[_Resized]:
+        """Yield valid variants with these axes shorter, the shortest first."""
+        size = arrays[axes[0][0]].shape[axes[0][1]]
+        divisors = [n for n in range(floor + 1, min(size, 130)) if size % n == 0]
+        lengths = (
+            [floor, 2, 3, 5, 9, 17, 65, size // 8, size // 2] if spread else [floor, floor + 2, *divisors[:4]]
+        )
+        for length in sorted({n for n in lengths if floor <= n < size}):
+            cropped = self._cropped(arrays, axes, length, worst)
+            # Settings such as a Reshape's target may hold the same size.
+            follow = {
+                name: np.where(arrays[name] == size, length, arrays[name]).astype(np.int64)
+                for name in self._resizable.settings
+                if arrays[name].dtype == np.int64 and (arrays[name] == size).any()
+            }
+            for option in ({**cropped, **follow}, cropped) if follow else (cropped,):
+                if self._trials < _MAX_TRIALS and (variant := self._valid(option)):
+                    yield variant
+                    break
+
+    def _cropped(self, arrays: Arrays, axes: tuple[Axis, ...], length: int, worst: dict[Axis, int]) -> Arrays:
+        result = dict(arrays)
+        for name, axis in axes:
+            start = max(0, min(worst.get((name, axis), 0), result[name].shape[axis] - length))
+            result[name] = np.take(result[name], range(start, start + length), axis)
+            for table, looked_up, indices in self._resizable.lookups:
+                if table == name and looked_up % result[name].ndim == axis and indices in result:
+                    result[indices] = np.asarray(result[indices] % length)
+        return result
+
+    def _worst_element(self) -> dict[Axis, int]:
+        """Guess where on each axis the worst output element comes from, so that a crop can keep it."""
+        best, found = self.shrinker.best, self.shrinker.failure.differences
+        output = best.case.expected.get(found[0].output) if found else None
+        if not isinstance(output, np.ndarray) or found[0].index is None:
+            return {}
+        places = {}
+        for name, array in best.arrays.items():
+            for axis, size in enumerate(array.shape):
+                aligned = axis + output.ndim - array.ndim
+                same = [at for at in (aligned, *range(output.ndim)) if at >= 0 and output.shape[at] == size]
+                if same:
+                    places[name, axis] = found[0].index[same[0]]
+        return places
+
+
+def _is_ordinary(case: Case) -> bool:
+    """NaNs and empty tensors have faults of their own, which a shrinking case must not slide on to."""
+    arrays = flatten(case.expected).values()
+    return all(array.size and (not is_float(array.dtype) or np.isfinite(array).all()) for array in arrays)
+
+
+def _is_obvious(failure: Failure) -> bool:
+    worst = failure.differences[0] if failure.differences else None
+    if worst is None or not isinstance(worst.expected, float) or not isinstance(worst.actual, float):
+        return True
+    return not abs(worst.actual - worst.expected) <= 2e-4 + 2e-3 * abs(worst.expected)
+
+
+def _ones(name: str, array: Array) -> Array:
+    return np.ones(array.shape)
+
+
+def _small_integers(name: str, array: Array) -> Array:
+    positive = bool((widen(array) >= 0).all())  # The operator may need that: a variance, an index.
+    choices = (1, 2, 3, 4) if positive else (-3, -2, -1, 1, 2, 3)
+    return np.random.default_rng(zlib.crc32(name.encode())).choice(choices, array.shape)
+
+
+def _rounded(name: str, array: Array) -> Array:
+    """Keep two significant digits."""
+    wide = widen(array)
+    with np.errstate(all="ignore"):
+        unit = 10.0 ** (np.floor(np.log10(np.abs(wide))) - 1)
+        return np.where(np.isfinite(wide) & (unit > 0), np.round(wide / unit) * unit, wide)

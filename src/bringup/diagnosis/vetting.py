@@ -1,0 +1,232 @@
+"""The guards against false blame. A located failure becomes a fault only if it passes them all.
+
+Each guard takes a suspect, and returns it, a better one, or the reason to dismiss it.
+docs/architecture.md has an example for each.
+"""
+
+import math
+from collections.abc import Callable, Container, Hashable
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from bringup.diagnosis.blame import cure_of
+from bringup.diagnosis.controls import require_steadiness
+from bringup.diagnosis.drift import only_accumulates
+from bringup.diagnosis.prober import CutProber
+from bringup.diagnosis.program import GraphProgram
+from bringup.diagnosis.steadiness import Steadiness, measure_steadiness
+from bringup.graph.walk import name_of
+from bringup.search.failure import Failure, is_fault
+from bringup.search.locate import Located, locate
+from bringup.search.program import Nodes
+from bringup.values.case import Case
+from bringup.values.compare import Tolerance
+
+FLAKY_ATTEMPTS = 8  # For each probe, as soon as a failure is seen to be unsteady.
+_MAX_ATTEMPTS = 100
+_CHANCE_OF_LUCK = 1e-4  # That all the attempts of a probe miss a flaky fault.
+_FUSION_REACH = 3  # Edges. The longest fused patterns reach this far past any three of their nodes.
+
+
+@dataclass(frozen=True)
+class Suspect:
+    prober: CutProber
+    nodes: Nodes
+    failure: Failure
+    rest: Nodes  # What is being searched.
+    removed: Nodes = frozenset()  # What earlier failures took out of it.
+    known: Container[Hashable] = ()  # The `key` of each fault that is reported already.
+    on_narrowed: Callable[[Nodes, Failure], None] = lambda *_: None
+    # The guards fill these in.
+    readers: Nodes = frozenset()  # Needed to show the failure, but not at fault.
+    case: Case | None = None
+    steadiness: Steadiness = field(default_factory=Steadiness)
+
+    @property
+    def guilty(self) -> Nodes:
+        return self.nodes - self.readers
+
+    @property
+    def is_at_constant(self) -> bool:
+        """A Constant is never named as a fault's node, so its reader stands in, whatever that is."""
+        return self.failure.culprit in self.prober.program.graph.constant_names
+
+    @property
+    def key(self) -> Hashable:
+        """What is equal for one fault at two places."""
+        program, failure = self.prober.program, self.failure
+        if failure.is_silent:
+            return failure.kind, program.kind_of(self.guilty)
+        return (
+            failure.kind,
+            failure.signature,
+            frozenset(() if self.is_at_constant else program.ops(self.guilty)),
+        )
+
+    def located(self, prober: CutProber, nodes: Nodes, failure: Failure) -> Located:
+        program = prober.program
+        return locate(program, program.flow, prober, Located(nodes, failure), self.on_narrowed)
+
+
+@dataclass(frozen=True)
+class Dismissed:
+    suspect: Suspect
+    reason: Literal["drift", "cut", "known", "doubt"]
+    doubt: str = ""  # For the user, where a real failure is left with no node to blame.
+
+
+def vet(suspect: Suspect) -> Suspect | Dismissed:
+    for guard in GUARDS:
+        result = guard(suspect)
+        if isinstance(result, Dismissed):
+            return result
+        # It was located anew under stricter settings, so the guards before have not seen these nodes.
+        # This ends, since a guard only tightens a setting, and each has a limit.
+        if result.prober is not suspect.prober:
+            return vet(result)
+        suspect = result
+    return suspect
+
+
+def dismiss_accumulated_rounding(suspect: Suspect) -> Suspect | Dismissed:
+    """Errors that are each within the tolerance can add up, over several nodes, to one that is not."""
+    is_possible = suspect.failure.kind == "wrong-value" and len(suspect.nodes) > 1
+    if is_possible and only_accumulates(suspect.prober, suspect.nodes):
+        return Dismissed(suspect, "drift")
+    return suspect
+
+
+def drop_amplifiers(suspect: Suspect) -> Suspect | Dismissed:
+    """Under a loose tolerance, innocent nodes may be needed just to make an error large enough."""
+    is_default = suspect.prober.oracle.settings.tolerance == Tolerance()
+    if is_default or suspect.failure.kind != "wrong-value" or len(suspect.nodes) == 1:
+        return suspect
+    strict = suspect.prober.using(tolerance=Tolerance())
+    failure = strict.probe(suspect.nodes)
+    if failure is None or not is_fault(failure):
+        return suspect
+    return _located_anew(
+        replace(suspect, prober=strict, failure=failure), "it is not steady enough to narrow"
+    )
+
+
+def widen_to_whole_fusion(suspect: Suspect) -> Suspect:
+    """A part of a fused pattern can trip another fusion, which the whole pattern never lets fire.
+
+    Then the nodes around it still fail with that other fusion turned off, and hold the real fault.
+    """
+    prober, nodes, failure = suspect.prober, suspect.nodes, suspect.failure
+    if len(nodes) < 3:  # Looking costs probes, and no fusion is known that a smaller part trips.
+        return suspect
+    near = nodes
+    for _ in range(_FUSION_REACH):
+        near = prober.program.flow.around(near)
+    near &= suspect.rest
+    if near <= nodes or not (cure := cure_of(prober.oracle, prober.program.cut([nodes]), failure)):
+        return suspect
+    cured = prober.using(variant=prober.oracle.backend.without(cure))
+    if (still := cured.probe(near, failure)) is None or not failure.matches(still):
+        return suspect
+    wider = suspect.located(cured, near, still)
+    again = prober.probe(wider.nodes, failure) if wider.nodes > nodes and wider.outcome == "minimal" else None
+    return replace(suspect, nodes=wider.nodes, failure=again) if again and failure.matches(again) else suspect
+
+
+def dismiss_effect_of_cut(suspect: Suspect) -> Suspect | Dismissed:
+    """A cut turns shape arithmetic into constants or outputs. In the model, the compiler sees neither."""
+    context = suspect.prober.program.context(suspect.nodes) - (suspect.removed - suspect.nodes)
+    if context != suspect.nodes and not is_fault(suspect.prober.probe(context)):
+        return Dismissed(suspect, "cut")
+    return suspect
+
+
+def excuse_replaceable_readers(suspect: Suspect) -> Suspect:
+    """A cut must state the rank of its outputs, so an error about a value of unknown rank needs a reader.
+
+    If the error stays with Identity in the reader's place, any operator would do, and this one is innocent.
+    """
+    program, nodes, failure = suspect.prober.program, suspect.nodes, suspect.failure
+    if not failure.stage:
+        return suspect
+    readers = set()
+    for node in sorted(nodes):
+        inner = [value for value in program.reads(node) if program.writer(name_of(value)) in nodes]
+        if len(inner) == 1 and nodes.isdisjoint(program.flow.consumers[node]):
+            case = _read_by_identity(program, nodes - {node}, inner[0])
+            if case and failure.matches(suspect.prober.oracle.judge(case, failure)):
+                readers.add(node)
+    return replace(suspect, readers=frozenset(readers))
+
+
+def dismiss_known_fault(suspect: Suspect) -> Suspect | Dismissed:
+    return Dismissed(suspect, "known") if suspect.key in suspect.known else suspect
+
+
+def answer_by_reference(suspect: Suspect) -> Suspect | Dismissed:
+    """A reproducer asks the reference about the cut, so recorded values alone are not enough."""
+    case = suspect.prober.oracle.reference.answered(suspect.prober.program.cut([suspect.nodes]))
+    if case is None:
+        return Dismissed(suspect, "doubt", "the reference cannot run those nodes on their own")
+    return replace(suspect, case=case)
+
+
+def repeat_in_fresh_process(suspect: Suspect) -> Suspect | Dismissed:
+    """An earlier probe may have damaged the worker, or the backend may fail at random on anything."""
+    oracle = suspect.prober.oracle
+    assert suspect.case is not None
+    steadiness = measure_steadiness(oracle, suspect.case, suspect.failure)
+    if not steadiness.rate:
+        return Dismissed(suspect, "doubt", "it did not happen again in a fresh process")
+    if steadiness.rate < 1 and not oracle.backend.is_calibrated:
+        require_steadiness(oracle.using(attempts=FLAKY_ATTEMPTS))
+    return replace(suspect, steadiness=steadiness)
+
+
+def rule_out_luck(suspect: Suspect) -> Suspect | Dismissed:
+    """If a fault shows only now and then, a probe may have passed by luck, and kept an innocent node in."""
+    rate = suspect.steadiness.rate
+    if rate == 1 or len(suspect.nodes) == 1:
+        return suspect
+    needed = min(_MAX_ATTEMPTS, math.ceil(math.log(_CHANCE_OF_LUCK) / math.log(1 - rate)))
+    if needed <= 1.5 * suspect.prober.oracle.settings.attempts:  # The rate is only an estimate.
+        return suspect
+    return _located_anew(replace(suspect, prober=suspect.prober.using(attempts=needed)), "it is too flaky")
+
+
+GUARDS: tuple[Callable[[Suspect], Suspect | Dismissed], ...] = (
+    dismiss_accumulated_rounding,
+    drop_amplifiers,
+    widen_to_whole_fusion,
+    dismiss_effect_of_cut,
+    excuse_replaceable_readers,
+    dismiss_known_fault,
+    answer_by_reference,
+    repeat_in_fresh_process,
+    rule_out_luck,
+)
+
+
+def _located_anew(suspect: Suspect, doubt: str) -> Suspect | Dismissed:
+    found = suspect.located(suspect.prober, suspect.nodes, suspect.failure)
+    if found.outcome != "minimal":
+        return Dismissed(suspect, "doubt", doubt)
+    return replace(suspect, nodes=found.nodes, failure=found.failure, readers=frozenset())
+
+
+def _read_by_identity(program: GraphProgram, nodes: Nodes, original: ir.Value) -> Case | None:
+    case = program.cut([nodes])
+    if not isinstance(case.expected.get(name_of(original)), np.ndarray):
+        return None
+    graph, at = case.model.graph, case.outputs.index(name_of(original))
+    value = graph.outputs[at]
+    output = ir.Value(name=f"{value.name}/read", type=value.type, shape=value.shape)
+    if (identity := program.graph.dialect.identity(value, output)) is None:
+        return None
+    graph.append(identity)
+    graph.outputs[at] = output
+    value.type, value.shape = original.type, original.shape  # Inside again, it is known as in the model.
+    case.model.opset_imports.setdefault("", 17)
+    return case

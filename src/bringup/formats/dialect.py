@@ -1,0 +1,94 @@
+"""The seam between ONNX and FX.
+
+Both are held as onnx-ir models, so recording, cutting, searching and shrinking are one code for both.
+All else that differs is asked of the model's dialect. That comes with the opened model and is never
+guessed from the graph, since FX nodes are pickles: a stranger's ONNX file must not pass for one.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import onnx_ir as ir
+
+from bringup.values.arrays import Array, Feeds
+from bringup.values.case import Case
+from bringup.values.compare import Tolerance
+
+_WATCHED = """\
+    import signal
+    import subprocess
+
+    if "--no-time-limit" in sys.argv:
+        sys.exit(main())
+    child = subprocess.Popen([sys.executable, __file__, "--no-time-limit"], start_new_session=True)
+    try:
+        sys.exit(child.wait({0:.0f}))
+    except subprocess.TimeoutExpired:
+        sys.exit("No result within {0:.0f} s.")
+    finally:
+        if child.poll() is None:
+            os.killpg(child.pid, signal.SIGKILL)"""
+
+
+@dataclass(frozen=True)
+class ScriptPlan:
+    """What a reproducer's `repro.py` must do to show its fault."""
+
+    backend: str  # The source from `Backend.script`.
+    environment: Mapping[str, str]
+    tolerance: Tolerance
+    has_default_reference: bool  # If not, the script reads the expected outputs from a file.
+    runs: int = 1
+    fills_memory: bool = False
+    memory_limit: int | None = None  # In bytes, for a fault that is running out of it.
+    hang_seconds: float | None = None
+
+    @property
+    def start(self) -> str:
+        """The body of `if __name__ == "__main__":`."""
+        return _WATCHED.format(max(1, self.hang_seconds)) if self.hang_seconds else "    sys.exit(main())"
+
+    def bounds(self, expected: Array) -> tuple[float, ...]:
+        return tuple(float(f"{bound:.3g}") for bound in self.tolerance.bounds(expected))
+
+
+class Dialect(ABC):
+    kept_metadata: ClassVar[frozenset[str]] = frozenset()  # The keys that a reproducer needs.
+
+    @abstractmethod
+    def is_portable(self, dtype: ir.DataType | None) -> bool:
+        """Say whether backends take this type as an input or output. None is anything but a tensor."""
+
+    @abstractmethod
+    def is_random(self, model: ir.Model, node: ir.Node) -> bool: ...
+
+    @abstractmethod
+    def is_self_contained(self, model: ir.Model) -> bool:
+        """Say whether the model's bytes say all that it computes, with no code of the user's behind them."""
+
+    @abstractmethod
+    def noisy_variants(
+        self, case: Case, rounding: float, runs: int
+    ) -> Iterator[tuple[ir.Model, list[Feeds]]]:
+        """Yield copies with rounding-sized noise, each with the feeds of its runs. The first to run serves.
+
+        `rounding` is the backend's relative error, if it computes float32 in lower precision.
+        """
+
+    @abstractmethod
+    def control(self, operators: Sequence[str], feeds: Mapping[str, Array]) -> ir.Model:
+        """Return a model that applies ONNX's elementwise `operators` to the feeds, giving `y0`, `y1`..."""
+
+    @abstractmethod
+    def identity(self, value: ir.Value, output: ir.Value) -> ir.Node | None:
+        """Return a node that only passes a value on, if compilers of this dialect would keep one."""
+
+    @abstractmethod
+    def text(self, model: ir.Model) -> str: ...
+
+    @abstractmethod
+    def write_reproducer(self, folder: Path, case: Case, plan: ScriptPlan) -> None:
+        """Write `repro.py`, and whatever it loads besides `inputs.npz` and `expected.npz`."""

@@ -1,0 +1,1 @@
+"""ONNX as a dialect: its noise, its control models and its reproducers."""

@@ -1,0 +1,154 @@
+"""A copy of a model in which every inexact operation is a little off, as it is on any real backend.
+
+Running it shows how far rounding alone can move each output. Exact operations get no noise: a
+backend that is given 2.5 has no excuse for rounding it the wrong way.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from bringup.graph.copy import copy_model
+from bringup.graph.operators import Trait, has_trait
+from bringup.graph.walk import is_constant, name_of, subgraphs
+from bringup.values.arrays import Feeds, epsilon
+from bringup.values.case import Case, ValueFacts
+from bringup.values.noise import noise_sizes
+
+_F32 = ir.DataType.FLOAT
+_FLOATS = (_F32, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_TABLE_SIZE = 8191
+
+
+def noisy_variants(case: Case, rounding: float, runs: int) -> Iterator[tuple[ir.Model, list[Feeds]]]:
+    # ONNX Runtime has no random operators after opset 21. Then the noise is looked up in an input.
+    if case.model.opset_imports.get("", 0) < 22:
+        noisy = copy_model(case.model)
+        _Injector(case, rounding, None).graph(noisy.graph)
+        yield noisy, [case.feeds] * runs
+    noisy = copy_model(case.model)
+    table = ir.val("bringup_noise", _F32, ir.Shape([_TABLE_SIZE]))
+    noisy.graph.inputs.append(table)
+    noisy.opset_imports.setdefault("", 17)
+    _Injector(case, rounding, table).graph(noisy.graph)
+    draws = np.random.default_rng(0).random((runs, _TABLE_SIZE), np.float32)
+    yield noisy, [{**case.feeds, "bringup_noise": draw} for draw in draws]
+
+
+class _Injector:
+    def __init__(self, case: Case, rounding: float, table: ir.Value | None) -> None:
+        self._known = dict(case.facts)
+        self._known |= {name: case.facts[own] for name, own in case.sources.items() if own in case.facts}
+        self._rounding = rounding
+        self._table = table
+        self._numbers = itertools.count(1)
+
+    def graph(self, graph: ir.Graph) -> None:
+        for node in list(graph):
+            for body in subgraphs(node):
+                self.graph(body)
+            # A backend of low precision rounds each input on the way in, so there no operator is exact.
+            if has_trait(node.op_type, Trait.EXACT) and not (self._rounding and node.op_type != "Constant"):
+                continue
+            terms = self._terms(node)
+            for index in self._inexact_inputs(node):
+                value = node.inputs[index]
+                if value is not None and (made := self._shake(value, terms, False)):
+                    graph.insert_before(node, made)
+                    node.replace_input_with(index, made[-1].outputs[0])
+            for value in node.outputs:
+                self._shake_output(graph, node, value, terms)
+
+    def _inexact_inputs(self, node: ir.Node) -> list[int]:
+        if node.op_type.startswith("QLinear"):
+            return [1]  # The input's scale: all the data is in integers.
+        if has_trait(node.op_type, Trait.ROUNDS_ONCE) or has_trait(node.op_type, Trait.EXACT):
+            first = node.inputs[0] if node.inputs else None
+            return [0] if self._rounding and first is not None and not self._facts(first).whole else []
+        later = [
+            i for i, value in enumerate(node.inputs) if i and value is not None and not is_constant(value)
+        ]
+        return [0, *(later if node.domain or node.op_type in ("Sum", "Mean") else ())] if node.inputs else []
+
+    def _shake_output(self, graph: ir.Graph, node: ir.Node, value: ir.Value, terms: int) -> None:
+        if has_trait(node.op_type, Trait.EXACT) or (
+            has_trait(node.op_type, Trait.ROUNDS_ONCE) and self._facts(value).whole
+        ):
+            return
+        uses = list(value.uses())
+        if not value.name or not (
+            made := self._shake(value, terms, has_trait(node.op_type, Trait.APPROXIMATED))
+        ):
+            return
+        graph.insert_after(node, made)
+        shaken = made[-1].outputs[0]
+        shaken.type, shaken.shape = value.type, value.shape
+        self._known[name_of(shaken)] = self._facts(value)
+        for user, index in uses:
+            user.replace_input_with(index, shaken)
+        if value.is_graph_output():
+            for index, output in enumerate(graph.outputs):
+                if output is value:
+                    graph.outputs[index] = shaken
+
+    def _shake(self, value: ir.Value, terms: int, absolute: bool) -> list[ir.Node]:
+        """Return nodes that multiply a value by nearly 1, and maybe add nearly 0."""
+        facts = self._facts(value)
+        if facts.dtype not in _FLOATS:
+            return []
+        size, bound = noise_sizes(epsilon(facts.dtype.numpy()), self._rounding, terms)
+        nodes: list[ir.Node] = []
+
+        def add(op: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+            name = f"bringup_noise_{next(self._numbers)}"
+            nodes.append(ir.node(op, inputs, attributes, name=name, outputs=[ir.Value(name=name)]))
+            return nodes[-1].outputs[0]
+
+        def number(value: float, dtype: Any = np.int64) -> ir.Value:
+            return add("Constant", value=ir.Tensor(np.array(value, dtype)))
+
+        def uniform(low: float, high: float) -> ir.Value:
+            if self._table is None:
+                return add("RandomUniformLike", wide, low=low, high=high, seed=float(next(self._numbers)))
+            start = number(next(self._numbers) * 1009)
+            places = add("Range", start, add("Add", start, add("Size", wide)), number(1))
+            drawn = add("Gather", self._table, add("Mod", places, number(_TABLE_SIZE)))
+            kind = _F32 if is_short else facts.dtype
+            drawn = add("Cast", add("Reshape", drawn, add("Shape", wide)), to=int(kind))
+            return add("Add", add("Mul", drawn, number(high - low, kind.numpy())), number(low, kind.numpy()))
+
+        is_short = facts.dtype.bitwidth < 32
+        wide = add("Cast", value, to=int(_F32)) if is_short else value
+        result = add("Mul", wide, uniform(1 - size, 1.0 if facts.extreme else 1 + size))
+        if absolute:
+            result = add("Add", result, uniform(-bound, bound))
+        if is_short:
+            add("Cast", result, to=int(facts.dtype))
+        return nodes
+
+    def _facts(self, value: ir.Value) -> ValueFacts:
+        if facts := self._known.get(name_of(value)):
+            return facts
+        dtype = value.dtype if isinstance(value.type, ir.TensorType) else None
+        shape = tuple(value.const_value.shape.numpy()) if value.const_value is not None else ()
+        return ValueFacts(dtype or ir.DataType.UNDEFINED, shape)
+
+    def _terms(self, node: ir.Node) -> int:
+        """Estimate how many numbers go into each element of a node's output."""
+        first, second = ([self._facts(v).shape if v is not None else () for v in node.inputs] + [(), ()])[:2]
+        op = node.op_type
+        if op in ("MatMul", "Gemm"):
+            return first[-1] if first else 1
+        if op.startswith("Conv"):
+            return math.prod(second[1:])
+        if op.startswith("Reduce") or op.endswith("Pool") or op == "Einsum":
+            return max(1, math.prod(first) // max(1, math.prod(self._facts(node.outputs[0]).shape)))
+        if op in ("InstanceNormalization", "GroupNormalization"):
+            return math.prod(first[2:])
+        if op.endswith(("Softmax", "LayerNormalization")) or op == "CumSum":
+            return max(first, default=1)
+        return 1

@@ -1,0 +1,36 @@
+"""A model as a format hands it over."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from bringup.formats.dialect import Dialect
+from bringup.formats.onnx.dialect import ONNX
+from bringup.values.arrays import Value
+
+
+@dataclass(frozen=True)
+class Original:
+    """The user's own program, where the model is a conversion of it and so may be wrong itself."""
+
+    converter: str
+    advice: str  # What the user can do if the converter is at fault.
+    example: dict[str, Value]  # Inputs, by the model's names.
+    outputs: dict[str, Value]  # What the program gives for them.
+    inner_values: Callable[[], dict[str, Value]] = dict  # Any others that it has, by the model's names.
+    writes: tuple[str, ...] = ()  # The inputs and buffers that it changes. The model leaves that out.
+    # The program unchanged, as a model of one node with the same inputs, for backends that can take it.
+    # Its outputs are all that a caller can see: results, changed inputs and buffers, and a second call.
+    untouched: ir.Model | None = None
+
+
+@dataclass(frozen=True)
+class Opened:
+    model: ir.Model  # The job's own copy.
+    label: str
+    files: tuple[Path, ...]  # What it was read from, which must not be overwritten.
+    notes: tuple[str, ...]
+    dialect: Dialect = ONNX
+    original: Original | None = None

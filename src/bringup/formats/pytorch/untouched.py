@@ -1,0 +1,100 @@
+"""The user's program as `torch.compile` gets it, held as a model of one node.
+
+Its outputs are all that a caller can see, since a compiler can get any of them wrong: what two calls
+return, the inputs and the buffers after them, and which tensors share memory.
+"""
+
+import copy
+import io
+import os
+import sys
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from bringup.formats.pytorch import DOMAIN, RANDOM
+from bringup.formats.pytorch.calls import pickler_for
+from bringup.formats.pytorch.program import TorchProgram, named_leaves, tensors_in
+from bringup.formats.pytorch.tensors import from_numpy, to_numpy
+from bringup.graph.copy import Copier, graph_like
+from bringup.values.arrays import Array, Feeds
+from bringup.values.compare import EXACTLY, agree
+
+_OP = "Program"
+_CALLS = (1, 2)  # State that the first call leaves wrong shows in the second.
+ALIASING = "shared memory"
+
+
+def to_untouched(
+    program: TorchProgram, graph: ir.Model, outputs: Sequence[str], written: Sequence[str]
+) -> ir.Model:
+    """`graph` is the same program as FX calls, and `written` names the tensors that it writes to."""
+    module: Any = program.module
+    if program.exported is not None:  # Its module does not survive pickling.
+        torch.export.save(program.exported, module := io.BytesIO())
+    # Unlike a plain pickle, `torch.save` keeps the strides of tensors and the memory that they share.
+    pickling: Any = SimpleNamespace(__name__="pickle", Pickler=pickler_for(program.code_file))
+    torch.save((module, program.args, program.kwargs), saved := io.BytesIO(), pickling)
+    inputs = [Copier().value(value) for value in graph.graph.inputs]
+    # A compiler may write to an input that the program leaves alone, so all of those are watched.
+    watched = list(dict.fromkeys([*tensors_in(program.inputs()), *written]))
+    names = [
+        *outputs,
+        *(f"{name} after the call" for name in watched),
+        ALIASING,
+        *(f"{name} of a second call" for name in outputs),
+        *(f"{name} after a second call" for name in watched),
+    ]
+    attributes: dict[str, Any] = {
+        "program": ir.Tensor(np.frombuffer(saved.getbuffer(), np.uint8)),
+        "watched": ir.AttrStrings("watched", watched),
+        "paths": ir.AttrStrings("paths", [os.path.abspath(entry) for entry in sys.path]),
+    }
+    node = ir.node(_OP, inputs, attributes, domain=DOMAIN, outputs=[ir.Value(name=name) for name in names])
+    if any(RANDOM in call.metadata_props for call in graph.graph):
+        node.metadata_props[RANDOM] = "1"
+    return ir.Model(graph_like(graph.graph, inputs, node.outputs, [node], []), ir_version=graph.ir_version)
+
+
+def is_untouched(model: ir.Model) -> bool:
+    return any("program" in node.attributes for node in model.graph)
+
+
+def run_untouched(model: ir.Model, compile_program: Callable[[Any], Any], feeds: Feeds) -> list[Array]:
+    """Load the program afresh, so that its state is the user's, and compile it and call it twice."""
+    attributes = model.graph[0].attributes
+    sys.path += [entry for entry in attributes["paths"].as_strings() if entry not in sys.path]
+    module, *example = torch.load(io.BytesIO(attributes["program"].as_tensor().tobytes()), weights_only=False)
+    if isinstance(module, io.BytesIO):
+        module = torch.export.load(module).module(check_guards=False)
+    compiled, results = compile_program(module), list[torch.Tensor]()
+    for call in _CALLS:
+        args, kwargs = copy.deepcopy(example)
+        program = TorchProgram(module, args, kwargs, "")
+        for name, tensor in tensors_in(program.inputs()).items():
+            if name in feeds and not agree(to_numpy(tensor), feeds[name], EXACTLY):
+                tensor.copy_(from_numpy(feeds[name]))
+        outputs = list(tensors_in(named_leaves(compiled(*args, **kwargs), "output")).values())
+        after = program.tensors()
+        results += [
+            t.clone() for t in (*outputs, *(after[name] for name in attributes["watched"].as_strings()))
+        ]
+        if call == 1:
+            results.append(shared_memory(outputs, [*outputs, *after.values()]))
+    return list(map(to_numpy, results))
+
+
+def shared_memory(outputs: Any, others: Any) -> Any:
+    """Say, for each output and each other tensor, whether a write to one would change the other."""
+    import numpy as np
+    import torch
+
+    def bytes_of(tensor: Any) -> Any:
+        same_size = getattr(torch, f"int{8 * tensor.itemsize}", None)
+        return (tensor.detach().view(same_size) if same_size and not tensor.is_complex() else tensor).numpy()
+
+    return torch.tensor([[np.shares_memory(bytes_of(a), bytes_of(b)) for b in others] for a in outputs])

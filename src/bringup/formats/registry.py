@@ -1,0 +1,70 @@
+"""Turning what a caller gives as MODEL into a graph. A format is one function here, and its suffix."""
+
+import importlib.util
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from bringup.errors import UsageError
+from bringup.formats import hub
+from bringup.formats.opened import Opened
+from bringup.formats.sources import ModelSource, format_of
+from bringup.graph.external import data_files
+from bringup.graph.load import load, notes_of, revalidate
+from bringup.values.given import OneInput, input_files
+from bringup.values.read import read_samples
+
+
+@dataclass(frozen=True)
+class OpenRequest:
+    source: Any
+    params: OneInput | None
+    dialect: str  # What the backend takes.
+
+    @property
+    def path(self) -> Path:
+        label = os.fspath(self.source)
+        return hub.download(label) if label.startswith("hf:") else Path(label)
+
+
+def open_model(source: ModelSource, params: OneInput | None = None, dialect: str = "onnx") -> Opened:
+    """Open a model as ONNX, or as FX if that is the `dialect`, which only PyTorch's models can be."""
+    name = format_of(source)
+    if params is not None and name != "relay":
+        raise UsageError("--params binds the weights of a .relay file. Other models hold their own.")
+    return _OPENERS[name](OpenRequest(source, params, dialect))
+
+
+def _open_onnx(request: OpenRequest) -> Opened:
+    source, files = request.source, []
+    if isinstance(source, ir.Model):
+        model, label = revalidate(source), source.graph.name or "the model"
+    elif isinstance(source, str | os.PathLike):
+        files.append(request.path)
+        model, label = load(files[0]), os.fspath(source)
+    else:
+        model, label = load(source), "the model"
+    return Opened(model, label, (*files, *data_files(model)), tuple(notes_of(model)))
+
+
+def _open_relay(request: OpenRequest) -> Opened:
+    from bringup.formats.relay import load_relay
+
+    path, params = request.path, request.params
+    weights = read_samples(Path(params))[0].values if isinstance(params, str | os.PathLike) else params
+    model = load_relay(path, weights)
+    return Opened(model, os.fspath(request.source), (path, *input_files(params)), tuple(notes_of(model)))
+
+
+def _open_pytorch(request: OpenRequest) -> Opened:
+    if importlib.util.find_spec("torch") is None:
+        raise UsageError("PyTorch models need torch. Run: pip install 'bringup[torch]'")
+    from bringup.formats.pytorch.opening import open_pytorch
+
+    return open_pytorch(request.source, as_fx=request.dialect == "fx")
+
+
+_OPENERS = {"onnx": _open_onnx, "relay": _open_relay, "pytorch": _open_pytorch}

@@ -1,0 +1,92 @@
+"""What `check`, `diagnose` and `repair` start from: an opened model, its samples and two backends."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from bringup.backends.base import Backend
+from bringup.comparison.analysis import GraphAnalysis
+from bringup.comparison.compare import Comparison, Policy, Side, notes_on
+from bringup.comparison.conversion import require_faithful
+from bringup.comparison.first_check import ModelCheck
+from bringup.comparison.oracle import Oracle, ProbeSettings
+from bringup.comparison.runner import BackendRunner, TimeLimit
+from bringup.comparison.samples import SampleSource
+from bringup.formats.registry import open_model
+from bringup.formats.sources import ModelSource
+from bringup.graph.save import weight_bytes
+from bringup.jobs.options import Settings
+from bringup.results.verdicts import NotCompared
+from bringup.values.compare import Tolerance
+from bringup.values.fit import InputSet
+from bringup.values.given import input_files, open_inputs
+from bringup.workers.pool import Pool
+from bringup.workers.staging import ModelFiles
+
+_PARALLEL_BYTES = 1 << 28  # Of weights. Past this, memory may not hold two probes at once.
+_SIZES_UNUSED = "--dim and --shape size generated inputs only; the given ones keep their shapes."
+
+
+class JobContext:
+    """Making one is quick, and raises on bad files. `prepare` then runs the reference."""
+
+    def __init__(
+        self,
+        source: ModelSource,
+        settings: Settings,
+        backends: tuple[Backend, Backend],
+        pools: tuple[Pool, Pool],
+        folder: Path,
+    ) -> None:
+        """The first backend and pool are those under test, and the second the reference's."""
+        self._settings, self._tolerance = settings, Tolerance(settings.rtol, settings.atol)
+        (self.backend, trusted), (self._pool, trusted_pool) = backends, pools
+        self._opened = opened = open_model(source, settings.params, self.backend.takes)
+        self.backend.admit(opened.model)
+        self._given = open_inputs(settings.inputs, opened.model)
+        if opened.original and not (self._given or settings.dims or settings.shapes):
+            self._given = [InputSet("the example inputs", opened.original.example)]
+        self._files = ModelFiles(folder)
+        limit = TimeLimit(settings.timeout, is_trusted=True)
+        self.reference = BackendRunner(trusted, trusted_pool, self._files, limit, settings.jobs or 2)
+        graph = GraphAnalysis(opened.model, opened.dialect)
+        self.source = SampleSource(graph, self.reference, settings.dims, settings.shapes)
+        self.labels = opened.label, self.backend.label, trusted.label
+        self.files = [*opened.files, *input_files(settings.inputs)]
+        self.notes = list(opened.notes)
+        self.not_compared: list[NotCompared] = []
+
+    def prepare(self) -> ModelCheck:
+        settings, graph, original = self._settings, self.source.graph, self._opened.original
+        if self._given:
+            samples = self.source.given(self._given)
+        else:
+            samples = self.source.generated(range(settings.seed, settings.seed + settings.samples))
+            samples += self.source.at_other_sizes(samples[0], settings.seed)
+        self.notes += dict.fromkeys(note for sample in samples for note in sample.notes)
+        if self._given and (settings.dims or settings.shapes):
+            self.notes.append(_SIZES_UNUSED)
+        may_share = self.backend.is_concurrent and weight_bytes(graph.model) < _PARALLEL_BYTES
+        jobs = settings.jobs or (min(2, os.cpu_count() or 1) if may_share else 1)
+        limit = TimeLimit(settings.timeout, self.reference.slowest_run)
+        runner = BackendRunner(self.backend, self._pool, self._files, limit, jobs)
+        expected = Side(graph, self.reference)
+        check = ModelCheck(expected, Side(graph, runner), samples, Policy(self._tolerance), original)
+        if original:
+            self.not_compared += [*require_faithful(expected, original, self._tolerance), *check.unseen()]
+        return check
+
+    def oracle(self, check: ModelCheck) -> Oracle:
+        rounding = max(self.backend.rounding, self.reference.backend.rounding)
+        return Oracle(
+            check.actual.runner, self.reference, self.source.graph, ProbeSettings(self._tolerance, rounding)
+        )
+
+    def caveats(self, comparison: Comparison | None, notes: Iterable[str] = ()) -> dict[str, Any]:
+        """Return the `notes` and the `not_compared` of a result."""
+        left_out = (*self.not_compared, *(comparison.not_compared if comparison else ()))
+        return {
+            "notes": tuple(dict.fromkeys([*notes, *notes_on(left_out), *self.notes])),
+            "not_compared": left_out,
+        }

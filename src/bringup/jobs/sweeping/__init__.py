@@ -1,1 +1,0 @@
-"""The parts of `sweep`: its tasks, and where they run."""

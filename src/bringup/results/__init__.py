@@ -1,0 +1,1 @@
+"""What the jobs return: frozen dataclasses, and nothing else. Importing these is cheap."""

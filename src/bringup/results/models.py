@@ -1,0 +1,66 @@
+"""What `inspect`, `extract`, `convert` and `run` return."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class ValueInfo:
+    name: str
+    dtype: str  # As numpy names it; or `string`, `sequence(...)`, `optional(...)`, `map`, or `?`.
+    shape: tuple[int | str | None, ...] | None  # None where even the rank is unknown.
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    name: str
+    op: str
+    inputs: tuple[ValueInfo, ...]  # With what its bodies capture.
+    outputs: tuple[ValueInfo, ...]
+    attributes: Mapping[str, str]
+    module: str | None
+    matched: bool  # False for a neighbour of a node that was asked for.
+
+
+@dataclass(frozen=True)
+class Inspection:
+    model: str
+    ir_version: int
+    producer: str
+    opsets: Mapping[str, int]
+    inputs: tuple[ValueInfo, ...]
+    outputs: tuple[ValueInfo, ...]
+    nodes: int  # In the main graph.
+    operators: Mapping[str, int]  # Commonest first, with the nodes of If, Loop and Scan bodies.
+    parameters: int
+    parameter_bytes: int
+    multiply_adds: int | None  # None if any node's are unknown.
+    counted_multiply_adds: int
+    uncounted_nodes: tuple[str, ...]
+    neighbourhood: tuple[NodeInfo, ...]
+    text: str | None
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    model: str
+    path: Path
+    external_data: Path | None
+    opset: int | None
+    nodes: int
+    inputs: tuple[ValueInfo, ...]
+    outputs: tuple[ValueInfo, ...]
+    notes: tuple[str, ...]
+    verified: bool | None = None  # Whether a change of opset was confirmed by running; None without one.
+
+
+@dataclass(frozen=True)
+class RunResult:
+    model: str
+    backend: str
+    path: Path | None
+    outputs: Mapping[str, Any]
+    notes: tuple[str, ...]

@@ -1,0 +1,130 @@
+"""What `check` and `diagnose` return."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from bringup.errors import Kind
+from bringup.results.differences import Difference, ErrorMap
+
+
+@dataclass(frozen=True)
+class SampleResult:
+    """How one set of inputs went. `kind` is None when the backend agreed."""
+
+    label: str
+    kind: Kind | None
+    message: str
+    outputs: tuple[Difference, ...]
+
+
+@dataclass(frozen=True)
+class NotCompared:
+    """An output, or a part of one, that a verdict says nothing of."""
+
+    output: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    verdict: Literal["pass", "fail", "undecided"]
+    model: str
+    backend: str
+    reference: str
+    samples: tuple[SampleResult, ...]
+    compile_seconds: float | None
+    run_seconds: float | None
+    notes: tuple[str, ...]
+    simulation: Any = None  # For a `sim:` backend, what its number format did to each invocation.
+    not_compared: tuple[NotCompared, ...] = ()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where in a PyTorch model a node came from."""
+
+    node: str
+    module: str | None
+    source: str | None  # `file:line`
+    code: str
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What the HTML report draws of a fault."""
+
+    nodes: tuple[tuple[str, str, bool], ...]  # Name, operator, and whether it is one of the fault's.
+    edges: tuple[tuple[int, int], ...]
+    expected: str
+    actual: str
+    error_map: ErrorMap | None
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: Kind
+    nodes: tuple[str, ...]  # Names in the user's model.
+    ops: tuple[str, ...]
+    also_at: tuple[tuple[str, ...], ...]  # The nodes of each other place that fails in this way.
+    reproducer: Path
+    message: str
+    flaky: bool = False
+    passes: tuple[str, ...] = ()  # The compiler's passes, flags or stage that probes showed to matter.
+    cured_by: str | None = None  # The backend with just those passes off, where that cures the fault.
+    source: str | None = None  # `file:line` of the first node, for a model from PyTorch.
+    module: str | None = None
+    origins: tuple[Origin, ...] = ()
+    probes_to_locate: int = 0  # How many probes the whole diagnosis had made when these nodes were known.
+    evidence: Evidence | None = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """The smallest failing part that was reached. Its nodes are not blamed: most may be innocent."""
+
+    kind: Kind
+    nodes: tuple[str, ...]
+    reproducer: Path
+    message: str
+
+
+@dataclass(frozen=True)
+class DriftStep:
+    node: str
+    op: str
+    error: float  # The largest error in the node's output, as a share of that output's largest value.
+
+
+@dataclass(frozen=True)
+class Drift:
+    start: str | None  # The first node whose output is outside the tolerance.
+    growth: tuple[DriftStep, ...]
+    message: str
+    curve: tuple[tuple[float, float], ...] = field(default=(), repr=False)  # (depth from 0 to 1, error)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    verdict: Literal["pass", "fault", "drift", "undecided"]
+    model: str
+    backend: str
+    reference: str
+    faults: tuple[Fault, ...]
+    drift: Drift | None
+    finished: bool  # False when the budget or Ctrl-C ended the search, so that faults may remain.
+    unfinished: Unfinished | None
+    doubts: tuple[str, ...]  # Failures that could not be pinned on nodes, and why.
+    probes: int
+    seconds: float
+    notes: tuple[str, ...]
+    cached_probes: int = 0
+    not_compared: tuple[NotCompared, ...] = ()
+
+
+@dataclass(frozen=True)
+class Progress:
+    stage: str
+    nodes_left: int
+    probes: int
+    faults: int

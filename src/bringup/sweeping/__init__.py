@@ -1,0 +1,1 @@
+"""Many models on many backends: the tasks, where they run, and the matrix of their results."""

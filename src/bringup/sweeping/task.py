@@ -1,0 +1,101 @@
+"""One piece of a sweep. It runs in a process of its own, here or under a Dask worker."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from bringup.errors import BringupError, UndecidedError
+from bringup.results.sweeps import Cell, CellFault
+from bringup.results.verdicts import Diagnosis
+from bringup.text import shorten
+from bringup.workers.messages import Call
+from bringup.workers.pool import Pool
+from bringup.workers.workspace import Workspace
+
+SHIPPED = "{shipped}"  # In a path: the folder that a task's files are unpacked into.
+
+
+@dataclass(frozen=True)
+class Task:
+    key: str  # Changes with all that the result depends on.
+    label: str
+    backend_label: str
+    model: str
+    backend: Any
+    options: dict[str, Any]
+    work: Callable[[Task, Path], TaskResult]  # Does the task, with a scratch folder for its output.
+    folder: str = ""  # Where its reproducers belong, inside the sweep's folder.
+    found_inputs: str | None = None  # Inputs that lay beside the model, and may not be meant for it.
+    cases: tuple[Any, ...] = ()  # Operator tests, in place of a model.
+    files: dict[str, bytes] = field(default_factory=dict)
+
+    def failed(self, verdict: Any, message: str) -> TaskResult:
+        names = [(case.name, case.operator) for case in self.cases] or [(self.label, None)]
+        return TaskResult(
+            [Cell(name, self.backend_label, verdict, message, operator=op) for name, op in names]
+        )
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    cells: list[Cell]
+    files: dict[str, bytes] = field(default_factory=dict)
+
+
+def run_in(pool: Pool, task: Task) -> TaskResult:
+    """Run a task in a worker of its own, so that no model can end the sweep or affect the next."""
+    reply = pool.call(Call(_serve, (task,)), fresh=True)
+    if reply.failure:
+        return task.failed("error", f"bringup itself stopped on it: {reply.failure.message}")
+    result: TaskResult = reply.results[0]
+    return result
+
+
+def run_apart(task: Task) -> TaskResult:
+    """What a Dask worker does with a task."""
+    with Workspace() as workspace:
+        return run_in(workspace.start(None, limited=False), task)
+
+
+def _serve(task: Task) -> TaskResult:
+    with tempfile.TemporaryDirectory(prefix="bringup-") as folder:
+        try:
+            return task.work(_unpacked(task, Path(folder)), Path(folder, "out"))
+        except UndecidedError as error:
+            return task.failed("undecided", str(error))
+        except BringupError as error:
+            return task.failed("error", str(error).replace(f"{folder}/", ""))
+
+
+def result_of(task: Task, diagnosis: Diagnosis, folder: Path) -> TaskResult:
+    """Return a diagnosis as one cell, with the reproducers that it wrote in `folder`."""
+    faults = tuple(
+        CellFault(f.kind, f.ops, f.nodes, f.message, f"{task.folder}/{f.reproducer.name}", f.passes)
+        for f in diagnosis.faults
+    )
+    drift = diagnosis.drift.message if diagnosis.drift else ""
+    why = [*(fault.message for fault in faults), *diagnosis.doubts, drift]
+    message = shorten(why[0] or ("" if diagnosis.finished else "Its budget was spent."), 400)
+    cell = Cell(task.label, task.backend_label, diagnosis.verdict, message, faults, diagnosis.seconds)
+    kept = [path for path in folder.glob("*/*") if path.is_file()]
+    return TaskResult(
+        [cell], {f"{task.folder}/{path.relative_to(folder)}": path.read_bytes() for path in kept}
+    )
+
+
+def _unpacked(task: Task, folder: Path) -> Task:
+    def local(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(local, value))
+        return value.replace(SHIPPED, str(folder)) if task.files and isinstance(value, str) else value
+
+    for name, data in task.files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    options = {key: local(value) for key, value in task.options.items()}
+    paths = {name: local(getattr(task, name)) for name in ("model", "backend", "found_inputs")}
+    return replace(task, options=options, files={}, **paths)

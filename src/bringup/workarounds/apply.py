@@ -1,0 +1,200 @@
+"""Working around diagnosed faults. Each way is tried on the faulty nodes alone, then applied to the model."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from bringup.comparison.equivalence import EditCheck, check_equivalence
+from bringup.deployment.variants import is_open
+from bringup.diagnosis.program import GraphProgram
+from bringup.errors import DeviceError, InputError, ModelError, OutOfTimeError, UndecidedError
+from bringup.graph.walk import name_of, operations, real_inputs
+from bringup.results.repairs import Change, RejectedRewrite
+from bringup.results.verdicts import Fault
+from bringup.rules.rule import Rule
+from bringup.values.case import Case
+from bringup.workarounds.candidate import Candidate
+from bringup.workarounds.diagnosing import CandidateDiagnosis
+from bringup.workarounds.rewrites import Place, Workaround, local_rewrites, whole_rewrites
+from bringup.workarounds.samples import ProofSamples
+from bringup.workarounds.setup import Setup
+from bringup.workarounds.state import RepairState
+
+_FLAKY_ATTEMPTS = 6
+_MANY_PLACES = 8  # From here, one change to the whole model is tried before one at each place.
+_LONE_TRIES = 3
+
+
+@dataclass(frozen=True)
+class _Applied:
+    before: Candidate
+    after: Candidate
+    keys: set[Hashable]
+
+
+class Applier:
+    def __init__(self, state: RepairState, rules: Sequence[Rule], samples: ProofSamples) -> None:
+        self._state, self._rules, self._samples = state, rules, samples
+        # What was applied or rejected once. A fault that comes back must get something else.
+        self._used: set[Hashable] = set()
+        self._history: list[_Applied] = []
+        self._shows_dynamic: dict[Fault, bool] = {}
+
+    def adopt(
+        self, candidate: Candidate, rewrite: Workaround, places: Sequence[Place] = ()
+    ) -> Candidate | None:
+        """Workaround the model, unless that changes what it computes."""
+        keys = {_key(rewrite, place) for place in places or [()]}
+        if keys <= self._used or (made := rewrite.edit(candidate.model, places)) is None:
+            return None
+        self._used |= keys
+        model, changed = made
+        done = [()] if rewrite.whole else [place for place in places if not changed.isdisjoint(place)]
+        if reason := _interface_change(candidate.model, model) or self._difference(candidate.model, model):
+            self._state.rejected.append(RejectedRewrite(rewrite.name, done[0] if done else (), reason))
+            return None
+        if not done:
+            return None
+        self._history.append(
+            _Applied(candidate, candidate.rewritten(model, (Change(rewrite.name, p) for p in done)), keys)
+        )
+        return self._history[-1].after
+
+    def retract(self, difference: Callable[[ir.Model], str]) -> Candidate | None:
+        """Go back to before the first rewrite after which the model differs. It will not be tried again."""
+        for at, step in enumerate(self._history):
+            if reason := difference(step.after.model):
+                change = step.after.changes[len(step.before.changes)]
+                self._state.rejected.append(RejectedRewrite(change.rule, change.nodes, reason))
+                self._used.difference_update(*(later.keys for later in self._history[at + 1 :]))
+                del self._history[at:]
+                return step.before
+        return None
+
+    def needs_fixed_sizes(
+        self, candidate: Candidate, diagnosis: CandidateDiagnosis, fault: Fault, place: Place
+    ) -> bool:
+        """Say whether a fault goes away, or can be rewritten, once its sizes are fixed."""
+        if not diagnosis.recording.dims:
+            return False
+        case = _cut(diagnosis, place, dynamic=False)
+        if fault.kind != "hang" and self._cures(fault, case, candidate.setup):
+            return True
+        edits = (
+            r.edit(case.model, [place]) for r in local_rewrites(operations(case.model.graph), self._rules)
+        )
+        return any(
+            self._cures(fault, replace(case, model=made[0]), candidate.setup) for made in edits if made
+        )
+
+    def rewrite(
+        self, candidate: Candidate, diagnosis: CandidateDiagnosis, fault: Fault
+    ) -> tuple[Candidate, list[Place]]:
+        """Return the candidate with equivalent nodes at a fault's places, and the places that have none."""
+        pending, left = [fault.nodes, *fault.also_at], []
+        failed: set[Hashable] = set()  # What does not cure one place is not probed at the others.
+        while pending:
+            place, better = pending[0], None
+            self._state.announce("Rewriting", sum(map(len, pending)))
+            case = self._case(diagnosis, fault, place, candidate.setup)
+            for rewrite in self._rewrites(candidate, fault, case, len(pending)):
+                kind = rewrite.name, rewrite.detail
+                if kind in failed or _key(rewrite, place) in self._used:
+                    continue
+                if (made := rewrite.edit(case.model, [place])) is None:
+                    continue
+                failed.add(kind)
+                if self._cures(fault, replace(case, model=made[0]), candidate.setup) and (
+                    better := self.adopt(candidate, rewrite, pending)
+                ):
+                    break
+            done = {change.nodes for change in better.changes[len(candidate.changes) :]} if better else set()
+            candidate = better or candidate
+            if () in done:  # The whole model was rewritten.
+                return candidate, []
+            if place not in done:
+                left.append(place)
+            pending = [other for other in pending[1:] if other not in done]
+        return candidate, left
+
+    def set_up(
+        self, candidate: Candidate, diagnosis: CandidateDiagnosis, fault: Fault, places: Sequence[Place]
+    ) -> Candidate:
+        """Turn off the passes at fault, or hide dynamic shapes, or else put nodes on the reference."""
+        setup, state = candidate.setup, self._state
+        state.announce("Trying options", sum(map(len, places)))
+        case = self._case(diagnosis, fault, places[0], setup)
+        options = []
+        if fault.cured_by and not set(fault.passes) <= set(setup.disabled):
+            options.append(replace(setup, disabled=tuple(dict.fromkeys((*setup.disabled, *fault.passes)))))
+        if fault.kind != "hang" and is_open(state.backend_for(setup), case.model):
+            options.append(replace(setup, each_shape=True))
+        for option in options:
+            if self._cures(fault, case, option):
+                return replace(candidate, setup=option)
+        chosen = self._lone_node(fault, case, setup) if len(places[0]) > 1 and fault.kind != "hang" else None
+        operator = {name_of(node): node.op_type for node in diagnosis.recording.graph.nodes}
+        return candidate.falling_back(
+            name for place in places for name in place if chosen in (None, operator[name])
+        )
+
+    def _difference(self, before: ir.Model, after: ir.Model) -> str:
+        """Compare two models on the reference, inner values too: the outputs alone can hide much."""
+        check = EditCheck([sample.case.feeds for sample in self._samples.all])
+        try:
+            result = check_equivalence(self._state.oracle.reference, before, [after], check)
+        except (OutOfTimeError, DeviceError):
+            raise
+        except (ModelError, InputError, UndecidedError) as error:
+            return f"It cannot be checked on the reference: {error}"
+        return result.message if result.verdict == "fail" else ""
+
+    def _lone_node(self, fault: Fault, case: Case, setup: Setup) -> str | None:
+        """Taking one node away may be enough to break a bad fusion up. Return its operator."""
+        nodes = operations(case.model.graph)
+        alone = [node for node in nodes if sum(other.op_type == node.op_type for other in nodes) == 1]
+        for node in alone[:_LONE_TRIES]:
+            moved = replace(setup, fallback_nodes=(*setup.fallback_nodes, name_of(node)))
+            if node.name not in setup.fallback_nodes and self._cures(fault, case, moved):
+                return node.op_type
+        return None
+
+    def _rewrites(self, candidate: Candidate, fault: Fault, case: Case, places: int) -> Iterator[Workaround]:
+        local = local_rewrites(operations(case.model.graph), self._rules)
+        # The same operator at another opset would very likely hang again, and a hang is slow to see.
+        whole = whole_rewrites(candidate.model) if fault.kind != "hang" else iter(())
+        for rewrites in (whole, local) if places >= _MANY_PLACES else (local, whole):
+            yield from rewrites
+
+    def _cures(self, fault: Fault, case: Case, setup: Setup) -> bool:
+        return self._state.works(case, setup, _FLAKY_ATTEMPTS if fault.flaky else 1)
+
+    def _case(self, diagnosis: CandidateDiagnosis, fault: Fault, place: Place, setup: Setup) -> Case:
+        """Cut a place out at the model's own sizes, which are left dynamic if the fault shows that way."""
+        if diagnosis.recording.dims and fault not in self._shows_dynamic:
+            case = _cut(diagnosis, place, dynamic=True)
+            self._shows_dynamic[fault] = fault.kind == "hang" or not self._cures(fault, case, setup)
+        return _cut(diagnosis, place, dynamic=self._shows_dynamic.get(fault, False))
+
+
+def _cut(diagnosis: CandidateDiagnosis, place: Place, *, dynamic: bool) -> Case:
+    program = GraphProgram(diagnosis.recording, dynamic=dynamic)
+    return program.cut([program.numbers(place)])
+
+
+def _interface_change(original: ir.Model, edited: ir.Model) -> str:
+    """Say how the names or types of the inputs and outputs differ, if they do."""
+    for kind, before, after in (
+        ("inputs", real_inputs(original.graph), real_inputs(edited.graph)),
+        ("outputs", list(original.graph.outputs), list(edited.graph.outputs)),
+    ):
+        if list(map(name_of, before)) != list(map(name_of, after)):
+            return f"It changes the names of the model's {kind}."
+        if any(old.dtype not in (None, new.dtype) for old, new in zip(before, after, strict=True)):
+            return f"It changes the types of the model's {kind}."
+    return ""
+
+
+def _key(rewrite: Workaround, place: Place) -> Hashable:
+    return rewrite.name, rewrite.detail, () if rewrite.whole else place

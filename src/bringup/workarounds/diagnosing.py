@@ -1,0 +1,58 @@
+"""One diagnosis of a candidate repair, on a sample that it gets wrong."""
+
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from bringup.comparison.analysis import GraphAnalysis
+from bringup.comparison.compare import Outcome
+from bringup.comparison.recording import Recording
+from bringup.diagnosis.diagnoser import Diagnoser
+from bringup.results.verdicts import Fault, Progress
+from bringup.workarounds.candidate import Candidate
+from bringup.workarounds.state import RepairState
+
+# A large model that has shown this many faults after this long is likely to have many more, and finding
+# each would cost more than it saves. So on a slower machine, more of a model may go to the reference.
+_DENSE_NODES = 1000
+_DENSE_FAULTS = 3
+_DENSE_SECONDS = 20
+
+
+@dataclass(frozen=True)
+class CandidateDiagnosis:
+    recording: Recording
+    faults: tuple[Fault, ...]
+    doubts: tuple[str, ...]
+    only_drifts: bool
+    is_dense: bool  # The search was stopped, and there are probably more faults.
+
+
+class _DenseError(Exception):
+    pass
+
+
+def diagnose_candidate(
+    state: RepairState, candidate: Candidate, outcome: Outcome, folder: Path, *, use_cache: bool
+) -> CandidateDiagnosis:
+    """The outcome is taken as it is, so that a hang or a long compile is not paid for twice."""
+    graph, started, is_dense = GraphAnalysis(candidate.model), time.monotonic(), False
+
+    def watch(progress: Progress) -> None:
+        state.on_progress(replace(progress, faults=len(state.faults) + progress.faults))
+        is_slow = time.monotonic() - started > _DENSE_SECONDS
+        if is_slow and len(graph.nodes) >= _DENSE_NODES and progress.faults >= _DENSE_FAULTS:
+            raise _DenseError
+
+    diagnoser = Diagnoser(replace(state.oracle_for(candidate.setup), graph=graph), folder, watch)
+    try:
+        diagnoser.explain([outcome], use_cache=use_cache)
+    except _DenseError:
+        is_dense = True
+    finally:
+        findings, known = diagnoser.findings, {fault.nodes for fault in state.faults}
+        state.faults.extend(fault for fault in findings.faults.values() if fault.nodes not in known)
+    assert diagnoser.recording is not None
+    only_drifts = not (findings.faults or findings.doubts)
+    faults, doubts = tuple(findings.faults.values()), tuple(findings.doubts)
+    return CandidateDiagnosis(diagnoser.recording, faults, doubts, only_drifts, is_dense)

@@ -1,0 +1,239 @@
+"""The course of a repair: prove, diagnose what is still wrong, work around it, and prove again."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from bringup.comparison.compare import Comparison, Outcome
+from bringup.comparison.outputs import is_swamped
+from bringup.comparison.samples import Sample
+from bringup.diagnosis.controls import calibrate
+from bringup.errors import UndecidedError
+from bringup.graph.walk import operations, opset_of
+from bringup.results.repairs import Proof, Workload
+from bringup.results.verdicts import Fault
+from bringup.rules.rule import Rule
+from bringup.text import without_paths
+from bringup.workarounds.apply import Applier
+from bringup.workarounds.candidate import Candidate
+from bringup.workarounds.diagnosing import CandidateDiagnosis, diagnose_candidate
+from bringup.workarounds.fallback import at_full_precision, by_regions
+from bringup.workarounds.folder import folder_of_round
+from bringup.workarounds.proof import Prover
+from bringup.workarounds.rewrites import USUAL_OPSET, Place, Workaround, to_opset
+from bringup.workarounds.samples import ProofSamples
+from bringup.workarounds.state import RepairState
+from bringup.workarounds.summary import caveats, workload_of
+
+_MOST_ROUNDS = 16
+_REWRITING_ROUNDS = 8  # Rewrites can uncover faults without end. After this many, nodes fall back.
+_OLD_OPSET = 13  # Before it many settings were attributes, and compilers have dropped those forms.
+_SWAMPED = (
+    "No fault is left to repair, but on these inputs rounding alone changes the outputs beyond recognition, "
+    "so no result can be proved. Give typical inputs with --inputs, or extract the model up to where "
+    "diagnose shows the error jump."
+)
+
+
+class StuckError(UndecidedError):
+    """Nothing more can be tried. The message says what is still wrong."""
+
+    def __init__(self, why: str, outcome: Outcome | None = None) -> None:
+        seen = f" ({without_paths(outcome.failure.message)})" if outcome and outcome.failure else ""
+        super().__init__(why + seen)
+
+
+@dataclass(frozen=True)
+class Proved:
+    candidate: Candidate
+    proof: Proof
+    comparison: Comparison
+
+
+@dataclass(frozen=True)
+class RepairRequest:
+    folder: Path
+    rules: Sequence[Rule]  # The user's own.
+    fixing: Workaround | None  # Fixes the dimensions that the user pinned, if there are any.
+    use_cache: bool
+
+
+def repair_model(
+    state: RepairState, samples: ProofSamples, request: RepairRequest
+) -> tuple[Proved, Workload]:
+    """Return a candidate that passed its proof, with what it leaves on the backend. Raises StuckError."""
+    original, first = Candidate(state.oracle.graph.model), samples.own[0]
+    state.announce("Checking", len(state.oracle.graph.nodes))
+    samples.draw()
+    # A hang costs a whole time limit, so one sample is tried before the rest.
+    failing = Prover(state).compare(original, [first]).failing
+    if failing and not state.oracle.backend.is_calibrated:
+        rounding = max(state.oracle.settings.rounding, calibrate(state.oracle))
+        state = replace(state, oracle=state.oracle.using(rounding=rounding))
+    if state.is_low_precision:  # Only `typical` samples count there, which leaves out half of the fresh ones.
+        samples.add_like(first)
+    proved = _RepairLoop(state, samples, request).run(original, failing[0] if failing else None)
+    workload = workload_of(state, proved.candidate, first, proved.comparison.run_seconds)
+    rtol = Prover(state).tolerance.usual
+    state.notes[:0] = caveats(proved.candidate, proved.proof, workload, rtol, bool(first.case.feeds))
+    return proved, workload
+
+
+class _RepairLoop:
+    def __init__(self, state: RepairState, samples: ProofSamples, request: RepairRequest) -> None:
+        self._state, self._samples, self._request = state, samples, request
+        self._prover, self._applier = Prover(state), Applier(state, request.rules, samples)
+        self._diagnoses = 0
+        self._goes_by_regions = False  # Faults were too many to find, so none is looked for any more.
+        self._for_precision: set[str] = set()  # The nodes that fall back for precision's sake.
+        self._only_drifting: Candidate | None = None  # A diagnosis found no fault under its drift.
+
+    def run(self, candidate: Candidate, failing: Outcome | None) -> Proved:
+        if failing:
+            candidate = (
+                self._modernised(candidate, failing) or self._improved(candidate, failing) or candidate
+            )
+        for _ in range(_MOST_ROUNDS):
+            if isinstance(result := self._prove(candidate), Proved):
+                return result
+            candidate = result
+        raise StuckError(f"Faults were still turning up after {_MOST_ROUNDS} rounds of repair.")
+
+    def _proof_samples(self) -> list[Sample]:
+        """What suits low precision depends on the sizes of the values, so there they must be the user's."""
+        return self._samples.typical() if self._state.is_low_precision else list(self._samples.all)
+
+    def _prove(self, candidate: Candidate) -> Proved | Candidate:
+        """Return the proof of a candidate, or else a better one."""
+        samples, prover = self._proof_samples(), self._prover
+        outcomes: dict[Sample, Outcome] = {}
+        seconds = None
+        while pending := [sample for sample in samples if sample not in outcomes]:
+            self._state.announce("Proving", len(operations(candidate.model.graph)))
+            comparison = prover.compare(candidate, pending)
+            for outcome in comparison.failing:
+                is_excused = candidate is self._only_drifting and prover.is_drift(outcome)
+                if not is_excused and (better := self._improved(candidate, outcome)):
+                    return better
+                if (
+                    outcome.sample in self._samples.own
+                    and outcome.actual
+                    and is_swamped(outcome.case, outcome.actual)
+                ):
+                    raise StuckError(_SWAMPED, outcome)
+            outcomes |= {outcome.sample: outcome for outcome in comparison.outcomes}
+            seconds = seconds or comparison.run_seconds
+        if by_shape := prover.compare_as_run(candidate, samples[0]):
+            if not all(map(prover.is_drift, by_shape.failing)):
+                # Only what a proof runs can be diagnosed, so the next one runs the model that way.
+                return replace(candidate, setup=replace(candidate.setup, each_shape=True))
+            seconds = min(filter(None, (seconds, by_shape.run_seconds)), default=None)
+        drifting = sum(outcome.failure is not None for outcome in outcomes.values())
+        whole = Comparison(
+            tuple(replace(outcome, failure=None) for outcome in outcomes.values()), None, seconds
+        )
+        if whole.doubt:
+            raise StuckError(whole.doubt)
+        fresh = sum(sample not in self._samples.used for sample in samples)
+        sizes = len({sample.sizes for sample in samples})
+        return Proved(candidate, Proof(len(samples), fresh, sizes, drifting, whole.max_error), whole)
+
+    def _modernised(self, candidate: Candidate, outcome: Outcome) -> Candidate | None:
+        """An old opset tends to fail in many places, and one conversion is cheaper than finding them."""
+        failure, is_old = outcome.failure, (opset_of(candidate.model) or _OLD_OPSET) < _OLD_OPSET
+        if not is_old or failure is None or failure.is_silent or failure.kind == "hang":
+            return None
+        self._state.announce("Converting the opset", len(self._state.oracle.graph.nodes))
+        conversion = to_opset(USUAL_OPSET)
+        if (made := conversion.edit(candidate.model, ())) is None:
+            return None
+        (converted,) = self._prover.compare(replace(candidate, model=made[0]), [outcome.sample]).outcomes
+        return None if failure.matches(converted.failure) else self._applier.adopt(candidate, conversion)
+
+    def _improved(self, candidate: Candidate, outcome: Outcome) -> Candidate | None:
+        """Return a better candidate, or None if this one only drifts."""
+        better = self._next(candidate, outcome)
+        if better is None:
+            self._only_drifting = candidate
+            return None
+        if better.model is candidate.model and better.setup == candidate.setup:
+            raise StuckError("Nothing that was tried cures this.", outcome)
+        self._samples.use(outcome.sample)
+        return better
+
+    def _next(self, candidate: Candidate, outcome: Outcome) -> Candidate | None:
+        # A diagnosis takes the model as right, so it could call the error of an unsound rewrite drift.
+        departure = partial(self._prover.departure, outcome.sample)
+        if candidate.changes and departure(candidate.model):
+            return self._applier.retract(departure) or candidate
+        may_be_precision = self._state.is_low_precision and bool(outcome.actual)
+        if may_be_precision and self._state.oracle.backend.has_report:  # A simulator has no faults to find.
+            return self._more_precise(candidate, outcome)
+        if self._goes_by_regions and not may_be_precision:
+            return None if self._prover.is_drift(outcome) else self._by_regions(candidate, outcome, ())
+        self._diagnoses += 1
+        folder = folder_of_round(self._request.folder, self._diagnoses)
+        diagnosis = diagnose_candidate(
+            self._state, candidate, outcome, folder, use_cache=self._request.use_cache
+        )
+        if diagnosis.faults:
+            return self._worked_around(candidate, outcome, diagnosis)
+        if may_be_precision:
+            return self._more_precise(candidate, outcome)
+        if diagnosis.only_drifts:
+            return None
+        self._state.notes.extend(diagnosis.doubts)
+        return self._with_fixed_dims(candidate) or self._by_regions(candidate, outcome, ())
+
+    def _worked_around(self, before: Candidate, outcome: Outcome, diagnosis: CandidateDiagnosis) -> Candidate:
+        applier, candidate = self._applier, before
+        unrewritten: dict[Fault, list[Place]] = {}
+        for fault in diagnosis.faults:
+            places = [fault.nodes, *fault.also_at]
+            if self._diagnoses <= _REWRITING_ROUNDS:
+                candidate, places = applier.rewrite(candidate, diagnosis, fault)
+            if any(not change.nodes for change in candidate.changes[len(before.changes) :]):
+                return candidate  # The whole model is new, and the other faults may be gone with the old one.
+            if places and diagnosis.is_dense:
+                lost = [name for place in places for name in place]
+                return self._with_fixed_dims(before) or self._by_regions(before, outcome, lost)
+            if places:
+                unrewritten[fault] = places
+        helps = (applier.needs_fixed_sizes(candidate, diagnosis, f, at[0]) for f, at in unrewritten.items())
+        if self._request.fixing and any(helps) and (fixed := self._with_fixed_dims(candidate)):
+            return fixed
+        # In low precision many nodes can look wrong alone, and few of them may matter to the outputs.
+        are_imprecise = all(f.kind == "wrong-value" and not (f.cured_by or f.flaky) for f in unrewritten)
+        if self._state.is_low_precision and unrewritten and are_imprecise and outcome.actual:
+            return self._more_precise(candidate, outcome) if candidate is before else candidate
+        for fault, places in unrewritten.items():
+            candidate = applier.set_up(candidate, diagnosis, fault, places)
+        return candidate
+
+    def _with_fixed_dims(self, candidate: Candidate) -> Candidate | None:
+        return self._applier.adopt(candidate, self._request.fixing) if self._request.fixing else None
+
+    def _by_regions(self, candidate: Candidate, outcome: Outcome, lost: Collection[str]) -> Candidate:
+        self._goes_by_regions = True
+        if (better := by_regions(self._state, candidate, outcome.sample, lost)) is None:
+            raise StuckError("No part of the model works on the backend.", outcome)
+        return better
+
+    def _more_precise(self, candidate: Candidate, outcome: Outcome) -> Candidate:
+        # Nodes are chosen on samples that are not fresh anyway. The others are kept to prove the choice.
+        samples = [s for s in self._proof_samples() if s in self._samples.used or s is outcome.sample]
+        others = tuple(name for name in candidate.setup.fallback_nodes if name not in self._for_precision)
+        candidate = replace(candidate, setup=replace(candidate.setup, fallback_nodes=others))
+        better = at_full_precision(
+            self._state,
+            candidate,
+            outcome.sample,
+            lambda other: not self._prover.compare(other, samples).failing,
+        )
+        if better is None:
+            raise StuckError(
+                "The outputs agree only with every node at full precision. Loosen --rtol and --atol.", outcome
+            )
+        self._for_precision = set(better.setup.fallback_nodes).difference(others)
+        return better

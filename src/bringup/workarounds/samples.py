@@ -1,0 +1,49 @@
+"""The samples of a repair's proof: the user's own, and fresh ones that had no part in finding the repair."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Literal
+
+from bringup.comparison.samples import Sample, SampleSource
+from bringup.values.sizes import Shapes
+
+_OTHER_SIZES = 3
+
+
+class ProofSamples:
+    def __init__(self, source: SampleSource, own: Sequence[Sample], seed: int) -> None:
+        self.own, self.all = list(own), list(own)
+        self.used = set(own)  # Those that a repair was fitted to, which are fresh no more.
+        self._source = source
+        self._seeds = itertools.count(seed + 1_000_003)  # Past any that made the user's own samples.
+
+    def draw(self) -> None:
+        """Add fresh samples, at the first one's sizes and at others that the model allows."""
+        self.add_like(self.all[0])
+        for shapes in self._source.other_shapes(self.all[0]):
+            known = {tuple(sample.shapes.values()) for sample in self.all}
+            if len(known) > _OTHER_SIZES or tuple(shapes.values()) in known:
+                continue
+            if not self._add(shapes, "generated"):
+                self._add(shapes, "varied")
+
+    def add_like(self, sample: Sample) -> None:
+        self._add(sample.shapes, "varied")
+        if not self._add(sample.shapes, "generated"):
+            self._add(sample.shapes, "varied")
+
+    def use(self, sample: Sample) -> None:
+        """Note that a repair was fitted to a sample, and add fresh ones to take its place."""
+        if sample not in self.used:
+            self.used.add(sample)
+            self.add_like(sample)
+
+    def typical(self) -> list[Sample]:
+        """Leave out generated samples at any sizes where there are some made from the user's values."""
+        covered = {sample.sizes for sample in self.all if sample.source == "varied"}
+        return [s for s in self.all if s in self.own or s.source == "varied" or s.sizes not in covered]
+
+    def _add(self, shapes: Shapes, source: Literal["generated", "varied"]) -> bool:
+        if sample := self._source.fresh(self.all, shapes, source, next(self._seeds)):
+            self.all.append(sample)
+        return sample is not None

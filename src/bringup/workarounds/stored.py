@@ -1,0 +1,114 @@
+"""A repaired folder: a model, and how its backend must run it. Importing this is cheap."""
+
+import json
+import os
+import re
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from bringup.backends.base import Backend
+from bringup.backends.registry import BackendSpec, parse_options
+from bringup.errors import BackendError, ModelError, UsageError
+from bringup.text import quote
+from bringup.workarounds.setup import Setup
+
+FORMAT = 1
+MANIFEST = "repaired.json"
+MODEL = "model.onnx"
+FOLDER = "repaired"  # Its name in the output folder of `repair`.
+
+Opener = Callable[[BackendSpec], Backend]
+
+_KEYS = {"backend": str, "reference": str, "disabled": list, "each_shape": bool, "fallback_nodes": list}
+_BUILT_IN = ("ort", "reference", "tvm", "iree", "openvino", "sim")
+# Other options can name a program or a file of code: `python=`, or a linker.
+_HARMLESS = frozenset("level disable threads provider opset device precision target triple cpu".split())
+
+
+def is_harmless(spec: str) -> bool:
+    """Say whether a backend, as a stranger's file names it, runs nothing but a built-in compiler."""
+    name, _, settings = spec.partition(":")
+    if name not in _BUILT_IN or "@" in spec:  # That would name a device.
+        return False
+    if name == "sim":  # A target's file is only data.
+        return True
+    try:
+        options = parse_options(settings)
+    except BackendError:
+        return False
+    return all(
+        key in _HARMLESS and re.fullmatch(r"[\w+-]+(\.\d+)?(:[\w=+-]+)?", value)
+        for key, value in options.items()
+    )
+
+
+def manifest_text(backend: str, reference: str, setup: Setup) -> str:
+    entries = {"format": FORMAT, "backend": backend, "reference": reference, **asdict(setup)}
+    return json.dumps(entries, indent=2) + "\n"
+
+
+def repaired_folder(source: object) -> Path | None:
+    """Return the repaired folder that a path is, or that `repair` wrote inside it."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    places = Path(source), Path(source, FOLDER)
+    return next((place for place in places if os.path.isfile(place / MANIFEST)), None)
+
+
+def open_repaired(
+    source: object, backend: BackendSpec | None, open_backend: Opener
+) -> tuple[Path, Backend] | None:
+    """Return a repaired folder's model and the backend to run it on, or None for any other source.
+
+    `backend` is what the user named, if anything. It is needed where the stored one could run code.
+    """
+    if (folder := repaired_folder(source)) is None:
+        return None
+    stored = _read(folder / MANIFEST)
+    setup = Setup(tuple(stored["disabled"]), stored["each_shape"], tuple(stored["fallback_nodes"]))
+    host = _host(folder, stored["backend"], backend, open_backend)
+    try:
+        return folder / MODEL, setup.backend(host, open_backend(stored["reference"]))
+    except (NotImplementedError, KeyError):
+        raise BackendError(
+            f"{folder} turns off passes that {host.label} does not have. Repair the model again."
+        ) from None
+
+
+def _host(folder: Path, stored: str, given: BackendSpec | None, open_backend: Opener) -> Backend:
+    if not is_harmless(stored):
+        if given is None:
+            raise UsageError(
+                f"{folder} was repaired for {quote(stored)}, which can run code. "
+                "If you trust that, name it again with -b."
+            )
+        return open_backend(given)
+    name = stored.partition(":")[0]
+    if given is None or given == name:
+        return open_backend(stored)
+    if (host := open_backend(given)).name != name:
+        raise UsageError(
+            f"{folder} was repaired for {stored}, not {host.label}. Leave out -b, or name {folder / MODEL}."
+        )
+    return host
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise ModelError(f"Cannot read {path}: {error}. Repair the model again.") from None
+    if isinstance(stored, dict) and isinstance(stored.get("format"), int) and stored["format"] > FORMAT:
+        raise ModelError(f"{path} has format {stored['format']}, from a later release. Upgrade bringup.")
+    if not (
+        isinstance(stored, dict)
+        and stored.get("format") == FORMAT
+        and all(isinstance(stored.get(key), kind) for key, kind in _KEYS.items())
+        and all(isinstance(name, str) for name in (*stored["disabled"], *stored["fallback_nodes"]))
+        and all(re.fullmatch(r"[\w.-]+", name) for name in stored["disabled"])
+        and is_harmless(stored["reference"])
+    ):
+        raise ModelError(f"{path} is damaged. Repair the model again.")
+    return stored

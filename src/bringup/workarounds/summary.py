@@ -1,0 +1,42 @@
+"""What a proved repair leaves on the backend, and what its user should know."""
+
+from bringup.comparison.samples import Sample
+from bringup.graph.load import notes_of
+from bringup.results.repairs import Proof, Workload
+from bringup.text import count
+from bringup.workarounds.candidate import Candidate
+from bringup.workarounds.fallback import work_of
+from bringup.workarounds.rewrites import FIX_DIMS
+from bringup.workarounds.state import RepairState
+
+
+def workload_of(state: RepairState, candidate: Candidate, sample: Sample, seconds: float | None) -> Workload:
+    costs = work_of(state.program(candidate.model, sample).recording)
+    on_reference = set(candidate.setup.fallback_nodes)
+    kept = [cost for node, cost in costs.items() if node.name not in on_reference]
+    # The first run warms the reference up, and the second is timed.
+    timed = state.oracle.reference.run(state.oracle.graph.model, [sample.case.feeds] * 2)
+    return Workload(len(costs), len(kept), sum(costs.values()), sum(kept), seconds, timed.run_seconds)
+
+
+def caveats(
+    candidate: Candidate, proof: Proof, workload: Workload, rtol: float | None, has_inputs: bool
+) -> list[str]:
+    notes = []
+    if not workload.nodes_on_backend and workload.nodes:
+        notes.append("Every node is at fault, so none is left on the backend.")
+    if rtol:
+        notes.append(
+            f"The backend computes in low precision, so outputs agree to {rtol:.1%} of each value plus "
+            "as much of their usual size. To choose, give --rtol and --atol, here and to check."
+        )
+    if proof.drifting:
+        notes.append(
+            f"On {count(proof.drifting, 'sample')} the outputs are past the tolerance, by no more "
+            "than rounding explains. check fails there, and diagnose calls it drift."
+        )
+    if has_inputs and not proof.fresh:
+        notes.append("The reference accepted no fresh inputs, so the proof rests on yours. Give more.")
+    if any(change.rule == FIX_DIMS for change in candidate.changes):
+        notes.append("The dimensions that --dim and --shape name are now fixed in the model.")
+    return [*notes, *notes_of(candidate.model)]

@@ -1,0 +1,52 @@
+"""Functions for workers to call. They are here so that unpickling one imports nothing heavy."""
+
+import copy
+import runpy
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from bringup.backends.base import Backend
+
+_LEAST_RUNS, _MOST_RUNS = 5, 500
+_RUN_SECONDS = 0.5
+
+
+def run_main(_: Backend, script: Path) -> Any:
+    return runpy.run_path(str(script))["main"]()
+
+
+def switches(backend: Backend, path: Path) -> list[str]:
+    return backend.switches(path)
+
+
+def failing_pass(backend: Backend, path: Path) -> str:
+    return backend.failing_pass(path)
+
+
+def own_form(backend: Backend, path: Path) -> Mapping[str, str | bytes]:
+    return backend.own_form(path)
+
+
+def report(backend: Backend, path: Path, feeds: Mapping[str, Any]) -> Any:
+    return backend.report(path, feeds)
+
+
+def steady_outputs(
+    backend: Backend, path: Path, feeds: Mapping[str, Any], places: Sequence[int]
+) -> list[int]:
+    """Return those of these outputs that are the same in every run.
+
+    A draw with few outcomes can repeat by chance, so a quick model is run many times.
+    """
+    from bringup.values.compare import EXACTLY, agree
+
+    runner, start = backend.compile(path), time.monotonic()
+    first, steady = copy.deepcopy(list(runner(feeds))), list(places)
+    for run in range(_MOST_RUNS):
+        if not steady or (run >= _LEAST_RUNS and time.monotonic() - start > _RUN_SECONDS):
+            break
+        outputs = runner(feeds)
+        steady = [at for at in steady if agree(outputs[at], first[at], EXACTLY)]
+    return steady

@@ -1,0 +1,189 @@
+"""Warm worker processes for one backend. Whatever happens in one comes back as a reply."""
+
+import math
+import os
+import re
+import secrets
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from bringup.backends.base import NO_TELEMETRY, Backend
+from bringup.errors import BackendError, DeviceError, OutOfTimeError, SetupError, UsageError
+from bringup.workers import posix
+from bringup.workers.messages import OUT_OF_MEMORY, DeviceWait, Reply, Request, RunFailure, receive, send
+
+_START_SECONDS = 300
+_POLL_SECONDS = 0.5
+
+
+@dataclass
+class _Worker:
+    pid: int
+    channel: Connection
+    log: Path
+    used: bool = False
+
+
+class Pool:
+    """Runs requests on a backend. It is safe to call from several threads: each gets a worker."""
+
+    def __init__(
+        self, backend: Backend | None, folder: Path, memory: int, deadline: float, *, prepare: bool
+    ) -> None:
+        self.memory = memory
+        self._deadline = deadline  # By `time.monotonic`.
+        self._title = f"The backend {backend.label}" if backend else "A worker"
+        self._folder = folder
+        self._idle: list[_Worker] = []
+        self._lock = threading.Lock()
+        self._ready = False
+        self._log = self._new_log()
+        pickled = cloudpickle.dumps(backend)
+        # What backends and their tools leave in the temporary folder goes away with ours.
+        env = {**os.environ, **NO_TELEMETRY, "TMPDIR": str(folder)}
+        self._server, self._control = posix.start_server(
+            "bringup.workers.server", [str(folder)], env, self._log
+        )
+        self._control.send(([os.path.abspath(entry) for entry in sys.path], pickled, memory, prepare))
+
+    def call(self, request: Request, timeout: float = math.inf, *, fresh: bool = False) -> Reply:
+        """Answer a request within `timeout` seconds; with `fresh`, in a process that has done nothing yet.
+
+        Time spent on a device has a limit of its own, and past that this raises DeviceError.
+        """
+        if time.monotonic() >= self._deadline:
+            raise OutOfTimeError("The budget is spent.")
+        worker, start = self._take(fresh), time.monotonic()
+        try:
+            os.truncate(worker.log, 0)
+            send(worker.channel, (request, timeout), self._folder)
+            if (reply := self._reply(worker, timeout)) is None:
+                self._end(worker)
+                return Reply(failure=RunFailure("hang", f"No result within {timeout:.3g} s"), seconds=timeout)
+        except (EOFError, ConnectionError):
+            failure = _death(self._end(worker), _tail(worker.log))
+            if worker.used:  # An earlier model may have damaged it, so only a death in a new one counts.
+                return self.call(request, timeout, fresh=True)
+            return Reply(failure=failure, seconds=time.monotonic() - start)
+        except (OutOfTimeError, SetupError):
+            self._end(worker)
+            raise
+        if not isinstance(reply, Reply):
+            raise UsageError(f"Cannot write temporary files ({reply}). Free some space, or set TMPDIR.")
+        worker.used = True
+        if reply.failure and reply.failure.kind == "crash":
+            self._end(worker)
+        else:
+            self._idle.append(worker)
+        return reply
+
+    def close(self) -> None:
+        if self._ready:
+            with suppress(OSError):
+                self._control.send(("stop", None))
+            with suppress(subprocess.TimeoutExpired):
+                self._server.wait(10)
+        self._server.kill()
+        self._server.wait()
+        for connection in (self._control, *(worker.channel for worker in self._idle)):
+            connection.close()
+
+    def _reply(self, worker: _Worker, timeout: float) -> Any:
+        """Return what a worker answers, or None if it takes too long. A wait for a device does not count."""
+        wait = DeviceWait("")
+        while True:
+            start = time.monotonic()
+            try:
+                answered = self._wait(worker.channel, wait.seconds if wait.device else timeout, worker.pid)
+                message = receive(worker.channel) if answered else None
+            except (EOFError, ConnectionError):
+                if not wait.device:
+                    raise
+                raise DeviceError(f"The process that talks to {wait.device} died. Try again.") from None
+            if message is None and wait.device:
+                raise DeviceError(wait.complaint)
+            if isinstance(message, SetupError):
+                raise message
+            if not isinstance(message, DeviceWait):
+                return message
+            timeout -= 0 if wait.device else time.monotonic() - start
+            wait = message
+
+    def _take(self, fresh: bool) -> _Worker:
+        with suppress(IndexError):
+            worker = self._idle.pop()
+            if not fresh:
+                return worker
+            self._end(worker)
+        log = self._new_log()
+        with self._lock:
+            if not self._ready:
+                self._started(self._control, self._log, None)
+                self._ready = True
+            self._control.send(("fork", log))
+            channel = posix.offer_channel(self._control)
+            worker = _Worker(self._control.recv(), channel, log)
+        self._started(channel, log, worker.pid)
+        return worker
+
+    def _started(self, connection: Connection, log: Path, pid: int | None) -> None:
+        try:
+            problem = "timed out" if not self._wait(connection, _START_SECONDS, pid) else connection.recv()
+        except (EOFError, ConnectionError):
+            last = _tail(log).strip().splitlines()[-1:] or ["its process died"]
+            problem = f"{self._title} does not start: {last[0]}"
+        if problem == "timed out":
+            problem = f"{self._title} did not start within {_START_SECONDS} s."
+        if problem:
+            raise BackendError(problem)
+
+    def _wait(self, connection: Connection, timeout: float, pid: int | None) -> bool:
+        end = time.monotonic() + timeout
+        while (left := min(end, self._deadline) - time.monotonic()) > 0:
+            if connection.poll(min(left, _POLL_SECONDS)):
+                return True
+            # A dead worker's connection stays open while a process that it forked lives.
+            if pid is not None and self._ask("exited", pid) and not connection.poll():
+                raise EOFError
+        if self._deadline < end:
+            raise OutOfTimeError("The budget is spent.")
+        return connection.poll()
+
+    def _ask(self, verb: str, pid: int) -> Any:
+        with self._lock:
+            try:
+                self._control.send((verb, pid))
+                return self._control.recv()
+            except (EOFError, OSError) as error:
+                raise BackendError(f"{self._title} has lost its server process.") from error
+
+    def _end(self, worker: _Worker) -> int:
+        status = int(self._ask("end", worker.pid))
+        worker.channel.close()
+        return status
+
+    def _new_log(self) -> Path:
+        return self._folder / f"{secrets.token_hex(6)}.log"
+
+
+def _tail(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - 4000))
+        return file.read().decode(errors="replace")
+
+
+def _death(status: int, log: str) -> RunFailure:
+    if status == -signal.SIGKILL or re.search(r"bad_alloc|MemoryError|out of memory", log):
+        return RunFailure("crash", "Killed, or out of memory (see --memory-limit)", OUT_OF_MEMORY, detail=log)
+    how = f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+    return RunFailure("crash", f"The process {how}", detail=log)
