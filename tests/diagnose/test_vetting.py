@@ -168,3 +168,19 @@ def test_a_probe_is_remembered_only_under_its_own_settings():
         loose = prober.using(tolerance=replace(prober.oracle.settings.tolerance, atol=9))
         assert [loose.probe(suspect.nodes), prober.probe(suspect.nodes)] == [None, suspect.failure]
         assert runner.probes == 2
+
+
+def test_a_probe_that_is_expected_twice_is_compiled_once(tmp_path):
+    log = tmp_path / "compiles"
+
+    def counting(path, feeds):
+        with log.open("a") as file:
+            file.write(f"{len(onnx.load(path).graph.node)}")
+        return planted.wrong_tanh(path, feeds)
+
+    with failing(chain("Tanh", "Neg", "Abs"), counting, "tanh0", jobs=2) as suspect:
+        rest = suspect.rest - suspect.nodes
+        suspect.prober.expect(rest)
+        suspect.prober.expect(rest)
+        assert suspect.prober.probe(rest) is None
+    assert log.read_text() == "12"

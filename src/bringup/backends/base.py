@@ -279,15 +279,6 @@ def require_native(backend: Backend) -> None:
         )
 
 
-def output_dtypes(path: Path) -> list[str | None]:
-    """Return numpy's name for the type of each of a model's outputs, where it is stated."""
-    import onnx
-
-    outputs = onnx.load(path, load_external_data=False).graph.output
-    codes = [info.type.tensor_type.elem_type for info in outputs]
-    return [onnx.helper.tensor_dtype_to_np_dtype(code).name if code else None for code in codes]
-
-
 def installed_version(package: str) -> str | None:
     # ONNX Runtime's builds for other hardware have names of their own.
     builds = ("", "-gpu", "-openvino", "-directml", "-qnn", "-rocm", "-migraphx")

@@ -9,13 +9,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.base import Backend, Details, Explanation, Runner, output_dtypes, require_native
+from bringup.backends.base import Backend, Details, Explanation, Runner, require_native
 from bringup.backends.iree_files import IREE_RUNTIME, MODULE, PARAMETERS
 from bringup.backends.machines import Machine, machine_of
 from bringup.backends.scripts import script_of
 from bringup.errors import BackendError
 
 _LARGE_ELEMENTS = 1 << 14
+_TRIVIAL = "func.func @main() { return }"
 _TARGETS = {"local-task": "llvm-cpu", "local-sync": "llvm-cpu", "cuda": "cuda", "hip": "rocm"}
 _TARGETS |= {"vulkan": "vulkan-spirv", "metal": "metal-spirv"}
 # Optimisation flags, and the value that turns each off.
@@ -38,6 +39,14 @@ def import_mlir(path: Path, source: str, flags: list[str]) -> None:
     importer.main(importer.parse_arguments([str(path), "-o", source, *flags]))
 
 
+def output_dtypes(path: Path) -> list[str | None]:
+    import onnx
+
+    outputs = onnx.load(path, load_external_data=False).graph.output
+    codes = [info.type.tensor_type.elem_type for info in outputs]
+    return [onnx.helper.tensor_dtype_to_np_dtype(code).name if code else None for code in codes]
+
+
 def load_module(binary: bytes, device: str, dtypes: list[Any], parameters: str = "") -> Runner:
     import iree.runtime
     import numpy as np
@@ -55,8 +64,7 @@ def load_module(binary: bytes, device: str, dtypes: list[Any], parameters: str =
     def to_numpy(value: Any, declared: Any) -> Any:
         array = np.array(value.to_host())
         # IREE's integers carry no sign, so uint8 comes back as int8.
-        signless = declared is not None and (array.dtype.kind, declared.kind) == ("i", "u")
-        return array.view(declared) if signless and array.itemsize == declared.itemsize else array
+        return array.view(declared) if declared == f"u{array.dtype.name}" else array
 
     def run(feeds: Mapping[str, Any]) -> list[Any]:
         result = module[entry](*feeds.values())
@@ -65,23 +73,18 @@ def load_module(binary: bytes, device: str, dtypes: list[Any], parameters: str =
     return run
 
 
-def compile_iree(path: Path, device: str, target: str, flags: list[str], import_flags: list[str]) -> Runner:
+def build_iree(path: Path, target: str, flags: list[str], import_flags: list[str]) -> bytes:
     import tempfile
 
     import iree.compiler
-    import onnx
 
     with tempfile.TemporaryDirectory() as folder:
-        import_mlir(path, f"{folder}/model.mlir", import_flags)
-        binary = iree.compiler.compile_file(
-            f"{folder}/model.mlir", target_backends=[target], extra_args=flags
-        )
-    codes = [
-        info.type.tensor_type.elem_type for info in onnx.load(path, load_external_data=False).graph.output
-    ]
-    return load_module(
-        binary, device, [onnx.helper.tensor_dtype_to_np_dtype(c) if c else None for c in codes]
-    )
+        import_mlir(path, source := f"{folder}/model.mlir", import_flags)
+        return bytes(iree.compiler.compile_file(source, target_backends=[target], extra_args=flags))
+
+
+def compile_iree(path: Path, device: str, target: str, flags: list[str], import_flags: list[str]) -> Runner:
+    return load_module(build_iree(path, target, flags, import_flags), device, output_dtypes(path))
 
 
 @functools.cache
@@ -93,11 +96,8 @@ def _features(target: str, *flags: str) -> list[str]:
         "cpu-features" in flag or ("target-cpu=" in flag and "=generic" not in flag) for flag in flags
     ):
         return []
-    text = iree.compiler.compile_str(
-        "func.func @main() { return }",
-        target_backends=[target],
-        extra_args=[*flags, "--compile-to=preprocessing"],
-    )
+    flags += ("--compile-to=preprocessing",)
+    text = iree.compiler.compile_str(_TRIVIAL, target_backends=[target], extra_args=flags)
     found = re.search(r'cpu_features = "(.*?)"', text.decode(errors="replace"))
     return [word for word in found[1].split(",") if word.startswith("+")] if found else []
 
@@ -133,9 +133,7 @@ class Iree(Backend):
             if "triple" not in self.options:
                 iree.runtime.get_device(settings["device"])
             iree.compiler.compile_str(
-                "func.func @main() { return }",
-                target_backends=[settings["target"]],
-                extra_args=settings["flags"],
+                _TRIVIAL, target_backends=[settings["target"]], extra_args=settings["flags"]
             )
         except Exception as error:
             drivers = ", ".join(iree.runtime.query_available_drivers())
@@ -149,7 +147,6 @@ class Iree(Backend):
 
     def save(self, path: Path, folder: Path, weights_apart: bool) -> Details:
         import iree.compiler
-        import iree.runtime
         import onnx
 
         settings = self._settings()
@@ -179,30 +176,20 @@ class Iree(Backend):
         }
 
     def load(self, folder: Path, details: Details) -> Runner:
-        import ml_dtypes  # noqa: F401  # It teaches numpy the names of its types.
-        import numpy as np
-
-        dtypes = [np.dtype(name) if name else None for name in details["outputs"]]
         parameters = str(folder / PARAMETERS) if details["parameters"] else ""
-        return load_module((folder / MODULE).read_bytes(), details["driver"], dtypes, parameters)
+        return load_module((folder / MODULE).read_bytes(), details["driver"], details["outputs"], parameters)
 
     def machine(self) -> Machine:
         settings = self._settings()
         return machine_of(self.options.get("triple"), _features(settings["target"], *settings["flags"]))
 
     def compile_to(self, path: Path, stage: str) -> None:
-        import iree.compiler
-
         settings = self._settings()
-        with tempfile.TemporaryDirectory() as folder:
-            import_mlir(path, f"{folder}/model.mlir", settings["import_flags"])
-            if stage != "importer":
-                iree.compiler.compile_file(
-                    f"{folder}/model.mlir",
-                    target_backends=[settings["target"]],
-                    extra_args=[*settings["flags"], f"--compile-to={stage}", "--emit-mlir-bytecode"],
-                    output_file=f"{folder}/out",
-                )
+        if stage == "importer":
+            self.own_form(path)
+        else:
+            flags = [*settings["flags"], f"--compile-to={stage}", "--emit-mlir-bytecode"]
+            build_iree(path, settings["target"], flags, settings["import_flags"])
 
     def switches(self, path: Path) -> list[str]:
         return list(_SWITCHES)
@@ -211,7 +198,9 @@ class Iree(Backend):
         return self.with_options({flag: _SWITCHES[flag] for flag in switches})
 
     def script(self) -> str:
-        return script_of(import_mlir, load_module, compile_iree, **self._settings())
+        return script_of(
+            import_mlir, output_dtypes, load_module, build_iree, compile_iree, **self._settings()
+        )
 
     def own_form(self, path: Path) -> dict[str, str]:
         with tempfile.NamedTemporaryFile("r", suffix=".mlir") as file:

@@ -1,10 +1,13 @@
-from __future__ import annotations
-
 from typing import Any
 
 import click
 
-from bringup.cli.common import EXIT_STATUS, comparison_options, if_given, print_json
+from bringup.cli.common import (
+    EXIT_STATUS,
+    comparison_options,
+    if_given,
+    print_json,
+)
 
 
 @click.command()

@@ -43,6 +43,17 @@ def stack(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return apply
 
 
+def repeated(*names: str, metavar: str, help: str, **more: Any) -> Callable[[Command], Command]:
+    return click.option(*names, multiple=True, metavar=metavar, help=f"{help} May repeat.", **more)
+
+
+def output_option(metavar: str, help: str, **more: Any) -> Callable[[Command], Command]:
+    return click.option("-o", "--output", metavar=metavar, help=help, **more)
+
+
+device_option = click.option(
+    "--device", metavar="DEVICE", help="qemu:aarch64, rpc://HOST:PORT, tracker://HOST:PORT/KEY or ssh://HOST."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 backend_option = click.option(
     "-b",
@@ -98,11 +109,7 @@ cache_option = click.option(
     help="Neither use nor keep probes' results.",
 )
 judging_options = stack(
-    click.option(
-        "--device",
-        metavar="DEVICE",
-        help="qemu:aarch64, rpc://HOST:PORT, tracker://HOST:PORT/KEY or ssh://HOST.",
-    ),
+    device_option,
     click.option(
         "--reference",
         default="reference",

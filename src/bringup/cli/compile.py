@@ -1,24 +1,27 @@
-from __future__ import annotations
-
 from typing import Any
 
 import click
 
-from bringup.cli.common import backend_option, json_option, params_option, print_json, size_options
+from bringup.cli.common import (
+    backend_option,
+    json_option,
+    output_option,
+    params_option,
+    print_json,
+    repeated,
+    size_options,
+)
 from bringup.cli.run import backend_limits, report_failure
 
 
 @click.command()
 @click.argument("model")
 @backend_option
-@click.option("-o", "--output", required=True, metavar="ARTIFACT", help="The folder to write.")
+@output_option("ARTIFACT", "The folder to write.", required=True)
 @params_option
 @size_options
-@click.option(
-    "--inputs",
-    multiple=True,
-    metavar="PATH",
-    help="Inputs whose shapes to build now, where each shape needs its own code. May repeat.",
+@repeated(
+    "--inputs", metavar="PATH", help="Inputs whose shapes to build now, where each shape needs its own code."
 )
 @backend_limits
 @json_option

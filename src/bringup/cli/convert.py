@@ -1,16 +1,19 @@
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
 import click
 
-from bringup.cli.common import json_option, params_option, print_json, size_options, stack
+from bringup.cli.common import (
+    json_option,
+    output_option,
+    params_option,
+    print_json,
+    size_options,
+    stack,
+)
 
 saving_options: Callable[[Any], Any] = stack(
-    click.option(
-        "-o", "--output", required=True, metavar="OUT.onnx", help="The file to write; .onnxtxt for text."
-    ),
+    output_option("OUT.onnx", "The file to write; .onnxtxt for text.", required=True),
     click.option(
         "--external-data/--no-external-data",
         default=None,

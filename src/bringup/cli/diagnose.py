@@ -1,18 +1,21 @@
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 
 import click
 
-from bringup.cli.common import EXIT_STATUS, cache_option, comparison_options, if_given, print_json
+from bringup.cli.common import (
+    EXIT_STATUS,
+    cache_option,
+    comparison_options,
+    if_given,
+    output_option,
+    print_json,
+)
 
 
 @click.command()
 @click.argument("model")
-@click.option(
-    "-o", "--output", default="bringup-out", metavar="DIR", help="Folder for reproducers and the report."
-)
+@output_option("DIR", "Folder for reproducers and the report.", default="bringup-out")
 @comparison_options
 @cache_option
 def diagnose(model: str, backend: str, output: str, as_json: bool, **options: Any) -> int:
@@ -25,6 +28,7 @@ def diagnose(model: str, backend: str, output: str, as_json: bool, **options: An
     from bringup.jobs.diagnose import Interrupted
     from bringup.jobs.diagnose import diagnose as run
     from bringup.report.progress import show_progress
+    from bringup.report.verdicts import print_diagnosis
 
     try:
         with show_progress() as on_progress:
@@ -35,7 +39,5 @@ def diagnose(model: str, backend: str, output: str, as_json: bool, **options: An
     if as_json:
         print_json(result)
     else:
-        from bringup.report.verdicts import print_diagnosis  # Not before the workers start: it needs numpy.
-
         print_diagnosis(result, Path(output).absolute())
     return status

@@ -1,32 +1,23 @@
-from __future__ import annotations
-
 from typing import Any
 
 import click
 
-from bringup.cli.common import json_option, params_option, print_json
+from bringup.cli.common import (
+    json_option,
+    params_option,
+    print_json,
+    repeated,
+)
 from bringup.cli.convert import saving_options
 
 
 @click.command()
 @click.argument("model")
 @saving_options
-@click.option(
-    "--from", "from_values", multiple=True, metavar="VALUE", help="A value to make an input. May repeat."
-)
-@click.option(
-    "--to", "to_values", multiple=True, metavar="VALUE", help="A value to make an output. May repeat."
-)
-@click.option(
-    "--node", "nodes", multiple=True, metavar="NAME", help="A node to take: a name or a glob. May repeat."
-)
-@click.option(
-    "--module",
-    "modules",
-    multiple=True,
-    metavar="PATH",
-    help="A PyTorch module to take, such as layer1.0. May repeat.",
-)
+@repeated("--from", "from_values", metavar="VALUE", help="A value to make an input.")
+@repeated("--to", "to_values", metavar="VALUE", help="A value to make an output.")
+@repeated("--node", "nodes", metavar="NAME", help="A node to take: a name or a glob.")
+@repeated("--module", "modules", metavar="PATH", help="A PyTorch module to take, such as layer1.0.")
 @click.option("--first", type=int, metavar="N", help="Take the first N nodes.")
 @click.option("--after", type=int, metavar="N", help="Take all but the first N nodes.")
 @params_option

@@ -1,10 +1,13 @@
-from __future__ import annotations
-
 from typing import Any
 
 import click
 
-from bringup.cli.common import json_option, params_option, print_json, size_options
+from bringup.cli.common import (
+    json_option,
+    params_option,
+    print_json,
+    size_options,
+)
 
 
 @click.command()

@@ -1,22 +1,19 @@
-from __future__ import annotations
-
 from typing import Any
 
 import click
 
-from bringup.cli.common import print_json
+from bringup.cli.common import output_option, print_json, repeated
 from bringup.cli.rewrite import check_options
 
 
 @click.command()
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True)
-@click.option(
+@repeated(
     "-t",
     "--target",
     "targets",
-    multiple=True,
     metavar="TARGET",
-    help="nnapi (or nnapi:level=N), coreml, flexasr, hlscnn, vta, vta16, or a .toml file. May repeat.",
+    help="nnapi (or nnapi:level=N), coreml, flexasr, hlscnn, vta, vta16, or a .toml file.",
 )
 @click.option(
     "--match",
@@ -35,7 +32,7 @@ from bringup.cli.rewrite import check_options
     "--share", is_flag=True, help="Divide each model among the targets, in their order. -o implies it."
 )
 @click.option("--min-size", default=1, metavar="N", help="Leave regions of fewer source ops on the host.")
-@click.option("-o", "--output", metavar="OUT.onnx", help="Write the model with each region as a function.")
+@output_option("OUT.onnx", "Write the model with each region as a function.")
 @click.option("--html", metavar="FILE.html", help="Write the report as a page too.")
 @click.option("--rejected", is_flag=True, help="List every node that stays on the host, with its reason.")
 @click.option(

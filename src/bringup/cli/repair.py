@@ -1,21 +1,22 @@
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 
 import click
 
-from bringup.cli.common import EXIT_STATUS, cache_option, comparison_options, print_json
+from bringup.cli.common import (
+    EXIT_STATUS,
+    cache_option,
+    comparison_options,
+    output_option,
+    print_json,
+    repeated,
+)
 
 
 @click.command()
 @click.argument("model")
-@click.option(
-    "-o", "--output", default="bringup-out", metavar="DIR", help="Folder for the result and report."
-)
-@click.option(
-    "-r", "--rule", "rules", multiple=True, metavar="FILE.py", help="Your own rules, tried first. May repeat."
-)
+@output_option("DIR", "Folder for the result and report.", default="bringup-out")
+@repeated("-r", "--rule", "rules", metavar="FILE.py", help="Your own rules, tried first.")
 @comparison_options
 @cache_option
 def repair(model: str, backend: str, output: str, as_json: bool, **options: Any) -> int:

@@ -1,10 +1,15 @@
-from __future__ import annotations
-
 from typing import Any
 
 import click
 
-from bringup.cli.common import input_options, json_option, print_json, stack
+from bringup.cli.common import (
+    input_options,
+    json_option,
+    output_option,
+    print_json,
+    repeated,
+    stack,
+)
 
 check_options = stack(
     click.option("--approximate", is_flag=True, help="Allow rules that change values by more than rounding."),
@@ -28,9 +33,9 @@ check_options = stack(
     metavar="RULE",
     help="A rule, a family, FILE.py or FILE.py:NAME. May repeat. Default: fold and inference.",
 )
-@click.option("-o", "--output", metavar="OUT.onnx", help="Where to write the result, if it passes the check.")
+@output_option("OUT.onnx", "Where to write the result, if it passes the check.")
 @click.option("--list", "as_list", is_flag=True, help="List the built-in rules by family.")
-@click.option("--node", "nodes", multiple=True, metavar="NAME", help="Rewrite only this node. May repeat.")
+@repeated("--node", "nodes", metavar="NAME", help="Rewrite only this node.")
 @click.option("--max-rewrites", type=int, metavar="N", help="Default: 1,000 and 20 for each node.")
 @click.option("--budget", type=float, metavar="SECONDS", help="Stop applying rules after this long.")
 @check_options

@@ -1,11 +1,18 @@
-from __future__ import annotations
-
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
-from bringup.cli.common import backend_option, input_options, json_option, print_json, stack
+from bringup.cli.common import (
+    backend_option,
+    device_option,
+    if_given,
+    input_options,
+    json_option,
+    output_option,
+    print_json,
+    repeated,
+    stack,
+)
 
 backend_limits = stack(
     click.option(
@@ -32,18 +39,13 @@ def report_failure(message: str, kind: str, as_json: bool) -> int:
 @click.command()
 @click.argument("model", metavar="MODEL|ARTIFACT")
 @backend_option
-@click.option(
-    "--device", metavar="DEVICE", help="qemu:aarch64, rpc://HOST:PORT, tracker://HOST:PORT/KEY or ssh://HOST."
-)
-@click.option(
-    "-o", "--output", required=True, metavar="OUTPUTS.npz", help="Where to save the outputs, by name."
-)
-@click.option(
+@device_option
+@output_option("OUTPUTS.npz", "Where to save the outputs, by name.", required=True)
+@repeated(
     "--value",
     "values",
-    multiple=True,
     metavar="NAME",
-    help="Compute this value, which may be an inner one, in place of the outputs. May repeat.",
+    help="Compute this value, which may be an inner one, in place of the outputs.",
 )
 @input_options
 @backend_limits
@@ -63,10 +65,9 @@ def run(model: str, backend: str, as_json: bool, **options: Any) -> int:
     from bringup.report.simulation import print_simulation
     from bringup.results.simulation import SimulatedRun
 
-    unnamed = click.get_current_context().get_parameter_source("backend") is ParameterSource.DEFAULT
     try:
         with show_progress("Running"):
-            result = execute(model, None if unnamed else backend, **options)
+            result = execute(model, if_given(backend), **options)
     except RunError as error:
         return report_failure(str(error), error.kind, as_json)
     if as_json:

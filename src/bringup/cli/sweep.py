@@ -1,11 +1,15 @@
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 
 import click
 
-from bringup.cli.common import EXIT_STATUS, cache_option, judging_options, print_json
+from bringup.cli.common import (
+    EXIT_STATUS,
+    cache_option,
+    judging_options,
+    output_option,
+    print_json,
+)
 
 
 @click.command()
@@ -13,9 +17,7 @@ from bringup.cli.common import EXIT_STATUS, cache_option, judging_options, print
 @click.option(
     "-b", "--backend", "backends", multiple=True, default=["ort"], metavar="BACKEND", help="May repeat."
 )
-@click.option(
-    "-o", "--output", default="bringup-out", metavar="DIR", help="Folder for the matrix and reproducers."
-)
+@output_option("DIR", "Folder for the matrix and reproducers.", default="bringup-out")
 @click.option("--baseline", metavar="OLD.json", help="An earlier report. Fail only on what it lacks.")
 @click.option("--suite", type=click.Choice(["onnx"]), help="Sweep ONNX's own operator tests.")
 @click.option("--only", multiple=True, metavar="GLOB", help="Only these tests or operators of the suite.")

@@ -122,10 +122,8 @@ def compare(expected: Side, actual: Side, samples: Sequence[Sample], policy: Pol
     batch = len(samples)
     while pending := samples[len(outcomes) :][:batch]:
         reply = actual.runner.run(model, [sample.case.feeds for sample in pending], actual.options)
-        compile_seconds, run_seconds = (
-            compile_seconds or reply.compile_seconds,
-            reply.run_seconds or run_seconds,
-        )
+        compile_seconds = compile_seconds or reply.compile_seconds
+        run_seconds = reply.run_seconds or run_seconds
         for sample, outputs in zip(pending, reply.results, strict=False):
             outcome = compare_outputs(expected, sample, named(model, outputs), policy)
             if not is_fault(outcome.failure) and outcome.case.unchecked and policy.random == "recorded":

@@ -45,7 +45,7 @@ class ModelCheck:
         if whole.failing or is_enough:
             return whole
         parts = self.of_graph()
-        return parts if parts.failing else replace(whole, outcomes=(*whole.outcomes, *parts.outcomes))
+        return whole if whole.verdict == parts.verdict == "pass" and not whole.not_compared else parts
 
     @cached_property
     def untouched(self) -> ModelCheck | None:

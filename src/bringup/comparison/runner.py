@@ -116,9 +116,9 @@ class BackendRunner:
         digest = self._digest(request, model)
         if options.cache and options.cache.holds(digest):
             return partial(self.run, model, feeds, options)
-        future = in_background(partial(self._send, request, self._limit(model, feeds, options)))
+        send = partial(self._send, request, self._limit(model, feeds, options))
+        future = self._prefetched[digest] = self._prefetched.get(digest) or in_background(send)
         future.add_done_callback(lambda _: path.unlink(missing_ok=True))
-        self._prefetched[digest] = future
         return lambda: _with_outputs_counted(future.result(), model)
 
     def call(

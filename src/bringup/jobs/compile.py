@@ -11,9 +11,7 @@ from bringup.backends.base import installed_version
 from bringup.backends.registry import BackendSpec
 from bringup.comparison.samples import inputs_to_run
 from bringup.deployment.compiler import write_pieces
-from bringup.deployment.manifest import (
-    Manifest,
-)
+from bringup.deployment.manifest import Manifest
 from bringup.deployment.publishing import claim_artifact, ports_of, publish_artifact
 from bringup.deployment.variants import needs_shapes
 from bringup.deployment.wiring import as_split, compilers_of

@@ -51,10 +51,8 @@ def repair(
         from bringup.workarounds.samples import ProofSamples
         from bringup.workarounds.state import RepairState
 
-        own_rules, folder = (
-            find_rules(listed(rules)),
-            OutputFolder(output, [*job.files, *rule_files(listed(rules))]),
-        )
+        own_rules = find_rules(listed(rules))
+        folder = OutputFolder(output, [*job.files, *rule_files(listed(rules))])
         claim_report(folder)
         claim_repair(folder)
         # The result must be able to name what its nodes fall back on, without running a stranger's code.

@@ -37,10 +37,8 @@ class Failure:
         if other is None:
             return False
         # A wrong shape upstream shows as wrong values downstream, and the reverse.
-        return (self.is_silent and other.is_silent) or (self.kind, self.signature) == (
-            other.kind,
-            other.signature,
-        )
+        is_same_error = (self.kind, self.signature) == (other.kind, other.signature)
+        return (self.is_silent and other.is_silent) or is_same_error
 
 
 def is_fault(failure: Failure | None) -> bool:

@@ -59,13 +59,8 @@ def columns_of(backends: Sequence[tuple[Any, Backend]], reference: Backend) -> l
     columns = []
     for number, (spec, backend) in enumerate(distinct, 1):
         own_label = spec if isinstance(spec, str) else f"{backend.label} ({number})"
-        columns.append(
-            Column(
-                spec,
-                backend.label if uses[backend.label] == 1 else own_label,
-                fingerprint(backend) + fingerprint(reference),
-            )
-        )
+        label = backend.label if uses[backend.label] == 1 else own_label
+        columns.append(Column(spec, label, fingerprint(backend) + fingerprint(reference)))
     return columns
 
 
@@ -142,11 +137,8 @@ def _files_of(model: str) -> list[Path]:
     path = Path(found[2] if (found := _PYTHON_FILE.fullmatch(model)) else model)
     if not os.path.isfile(path):
         return []
-    return (
-        [path, *(path.parent / name for name in data_locations(path))]
-        if format_of(model) == "onnx"
-        else [path]
-    )
+    weights = data_locations(path) if format_of(model) == "onnx" else []
+    return [path, *(path.parent / name for name in weights)]
 
 
 def _input_data(inputs: Any) -> list[Path]:

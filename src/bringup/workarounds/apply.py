@@ -44,7 +44,7 @@ class Applier:
     def adopt(
         self, candidate: Candidate, rewrite: Workaround, places: Sequence[Place] = ()
     ) -> Candidate | None:
-        """Workaround the model, unless that changes what it computes."""
+        """Rewrite the model, unless that changes what it computes."""
         keys = {_key(rewrite, place) for place in places or [()]}
         if keys <= self._used or (made := rewrite.edit(candidate.model, places)) is None:
             return None
