@@ -72,6 +72,7 @@ from .results.verdicts import Drift as Drift
 from .results.verdicts import DriftStep as DriftStep
 from .results.verdicts import Fault as Fault
 from .results.verdicts import NotCompared as NotCompared
+from .results.verdicts import Opinion as Opinion
 from .results.verdicts import Origin as Origin
 from .results.verdicts import Progress as Progress
 from .results.verdicts import SampleResult as SampleResult

@@ -53,6 +53,8 @@ def _explain(result: Diagnosis) -> list[str]:
     lines = [f"{result.backend} does not agree with {result.reference}: {result.verdict}"]
     for fault in result.faults:
         lines += [f"  {fault.kind} at {listing(fault.nodes, 32)} ({listing(fault.ops)}): {fault.message}"]
+        if fault.disputed:
+            lines.append(f"    {fault.who_says_what}")
         if fault.source:
             lines.append(f"    Source: {fault.source}")
         lines.append(f"    Reproducer: {fault.reproducer}")

@@ -1,12 +1,16 @@
 """Helpers for putting names, which come from strangers' files, into messages."""
 
+import ast
 import difflib
+import inspect
 import os
 import re
 import sys
 import tempfile
-from collections.abc import Container, Iterable, Sequence
+import textwrap
+from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 _SIGNATURE_WORDS = 10
 
@@ -69,3 +73,14 @@ def without_paths(text: str) -> str:
         return Path(found[0]).name if os.path.isdir(f"/{found[0].split('/')[1]}") else found[0]
 
     return re.sub(r"(?<![\w/:.])(/[^\s/\"':]+){2,}", shortened, text)
+
+
+def source_of(function: Callable[..., Any]) -> str:
+    """Return a function as text for a script."""
+    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    for node in ast.walk(tree):  # The annotations name types that a script does not import.
+        if isinstance(node, ast.arg):
+            node.annotation = None
+        elif isinstance(node, ast.FunctionDef):
+            node.returns = None
+    return ast.unparse(tree)

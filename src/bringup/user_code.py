@@ -1,5 +1,6 @@
 """Functions in a user's own Python file: `FILE.py:FUNCTION`, as a model or as a backend."""
 
+import linecache
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -10,22 +11,29 @@ from bringup.text import quote
 
 
 def import_file(file: str) -> Any:
-    import importlib.util
+    """Import a file, unless it is imported already and has not been edited since."""
     import os
     import sys
+    import types
 
     name = f"user_{os.path.basename(file).removesuffix('.py')}"
-    if getattr(sys.modules.get(name), "__file__", None) != file:
+    with open(file, "rb") as opened:
+        source = opened.read()
+    if getattr(sys.modules.get(name), "__source__", None) != (file, source):
         sys.path.insert(0, os.path.dirname(file))
-        spec = importlib.util.spec_from_file_location(name, file)
-        assert spec and spec.loader
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        module: Any = types.ModuleType(name)
+        module.__file__, module.__source__, sys.modules[name] = file, (file, source), module
+        try:  # Python's cached bytecode would miss an edit that keeps the size, within the same second.
+            exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
     return sys.modules[name]
 
 
 def find_function(file: Path, name: str, error_type: type[Exception] = BackendError) -> Callable[..., Any]:
     """Run a user's Python file, and return the function of that name in it."""
+    linecache.checkcache(str(file))
     try:
         module = import_file(str(file))
     except (Exception, SystemExit) as error:

@@ -158,3 +158,9 @@ if __name__ == "__main__":  # As a command: NAME MODEL INPUTS OUTPUTS
     name, model_path, inputs, outputs = sys.argv[1:]
     results = globals()[name](model_path, dict(np.load(inputs)))
     np.savez(outputs, *results)
+
+
+def slow_on_parts(path, feeds):
+    if len(onnx.load(path).graph.node) < 3:
+        time.sleep(60)
+    return wrong_tanh(path, feeds)

@@ -28,6 +28,7 @@ Details = dict[str, Any]  # What `load` needs besides the files. It is stored as
 # `save` comes with `load` and `machine`, and `switches` with `without`.
 Ability = Literal["save", "switches", "compile_to", "failing_pass", "wrong_from", "own_form", "report"]
 
+NOTHING_COMPILED = "nothing compiled"  # The site of a failure: a program never reached the backend.
 NO_TELEMETRY = {
     "ORT_DISABLE_TELEMETRY": "1",
     "OPENVINO_TELEMETRY_OPTOUT": "1",

@@ -13,8 +13,9 @@ from typing import Any
 
 from bringup.backends.base import Backend, Explanation, Runner
 from bringup.backends.composite import Wrapper
-from bringup.backends.scripts import script_of, source_of
+from bringup.backends.scripts import script_of
 from bringup.errors import BackendError, SetupError
+from bringup.text import source_of
 
 _VERSIONS = """\
 import importlib.metadata as metadata, json

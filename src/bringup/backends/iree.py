@@ -17,6 +17,10 @@ from bringup.errors import BackendError
 
 _LARGE_ELEMENTS = 1 << 14
 _TRIVIAL = "func.func @main() { return }"
+_ONE_KERNEL = """func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
+  %y = arith.addf %x, %x : tensor<4xf32>
+  return %y : tensor<4xf32>
+}"""
 _TARGETS = {"local-task": "llvm-cpu", "local-sync": "llvm-cpu", "cuda": "cuda", "hip": "rocm"}
 _TARGETS |= {"vulkan": "vulkan-spirv", "metal": "metal-spirv"}
 # Optimisation flags, and the value that turns each off.
@@ -128,13 +132,19 @@ class Iree(Backend):
 
         if self.options.items() <= _SWITCHES.items():  # These are known to be valid.
             return
-        settings = self._settings()
+        settings, is_local = self._settings(), "triple" not in self.options
+        # Other targets find a missing flag, or a device that does not suit them, only once there is a kernel.
+        is_cpu = settings["target"] == "llvm-cpu" and settings["device"].startswith("local-")
         try:
-            if "triple" not in self.options:
+            if is_local:
                 iree.runtime.get_device(settings["device"])
-            iree.compiler.compile_str(
-                _TRIVIAL, target_backends=[settings["target"]], extra_args=settings["flags"]
+            binary = iree.compiler.compile_str(
+                _TRIVIAL if is_cpu else _ONE_KERNEL,
+                target_backends=[settings["target"]],
+                extra_args=settings["flags"],
             )
+            if is_local and not is_cpu:
+                load_module(binary, settings["device"], [None])
         except Exception as error:
             drivers = ", ".join(iree.runtime.query_available_drivers())
             raise BackendError(
@@ -230,7 +240,7 @@ class Iree(Backend):
         device, opset = self.options.get("device", "local-task"), self.options.get("opset")
         if opset is not None and not opset.isdecimal():
             raise BackendError("iree: opset must be a number, as in iree:opset=17.")
-        target = self.options.get("target", _TARGETS.get(device, "llvm-cpu"))
+        target = self.options.get("target", _TARGETS.get(device.partition("://")[0], "llvm-cpu"))
         # Left to itself IREE narrows float64 to float32, and then refuses the model's own inputs.
         flags = {"iree-input-demote-f64-to-f32": "false"}
         if target == "llvm-cpu":

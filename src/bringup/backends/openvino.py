@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from bringup.backends.machines import Machine, cpu_features, this_machine
 from bringup.backends.scripts import script_of
 from bringup.errors import BackendError
 
+_PRECISION = "INFERENCE_PRECISION_HINT"
 _BLOB = "model.blob"
 _ROUNDING = {"f16": 2.0**-10, "bf16": 2.0**-7}
 _SWITCHES = {"snippets": ("SNIPPETS_MODE", "DISABLE"), "low-precision": ("LP_TRANSFORMS_MODE", "NO")}
@@ -92,14 +94,21 @@ class OpenVino(Backend):
         openvino = import_openvino()
         core, value = openvino.Core(), openvino.opset13.parameter([1], openvino.Type.f32)
         try:
-            core.compile_model(
-                openvino.Model(openvino.opset13.relu(value), [value]), *self._settings().values()
-            )
+            model = openvino.Model(openvino.opset13.relu(value), [value])
+            compiled = core.compile_model(model, *self._settings().values())
         except Exception as error:
             raise BackendError(
                 f"OpenVINO refuses {self.label}: {self.explain(error).headline} "
                 f"Its devices are {', '.join(core.available_devices)}."
             ) from error
+        asked = used = self._settings()["config"][_PRECISION]
+        with suppress(RuntimeError):  # A device that stands for several, such as AUTO, does not say.
+            used = compiled.get_property(_PRECISION).get_type_name()
+        if used != asked and asked in _ROUNDING:
+            raise BackendError(
+                f"OpenVINO would silently compute in {used}: this device cannot in {asked}. "
+                "Leave the precision out, or use a device that has it."
+            )
 
     def compile(self, path: Path) -> Runner:
         return compile_openvino(path, **self._settings())
@@ -147,11 +156,11 @@ class OpenVino(Backend):
 
     @property
     def rounding(self) -> float:
-        return _ROUNDING.get(self._settings()["config"]["INFERENCE_PRECISION_HINT"], 0.0)
+        return _ROUNDING.get(self._settings()["config"][_PRECISION], 0.0)
 
     def _settings(self) -> dict[str, Any]:
         # Without the hint it computes in bfloat16 on CPUs that can, and agrees with nothing.
-        config = {"INFERENCE_PRECISION_HINT": self.options.get("precision", "f32")}
+        config = {_PRECISION: self.options.get("precision", "f32")}
         config |= {key: value for key, value in self.options.items() if self.passes_through(key)}
         return {"device": self.options.get("device", "CPU"), "config": config}
 

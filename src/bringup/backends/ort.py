@@ -3,16 +3,17 @@
 import os
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from bringup.backends.base import Backend, Details, Explanation, Runner
 from bringup.backends.machines import Machine, cpu_features, this_machine
 from bringup.backends.scripts import script_of
 from bringup.errors import BackendError
+from bringup.ort_corrections import correct_node, corrected, may_need_correcting
 from bringup.text import quote, suggest
 
 _CPU = "CPUExecutionProvider"
@@ -27,6 +28,11 @@ _LEVELS = {
     "basic": "ORT_ENABLE_BASIC",
     "extended": "ORT_ENABLE_EXTENDED",
     "all": "ORT_ENABLE_ALL",
+}
+# Short cuts that trade exactness for speed by design, each with the setting that turns it off at 1.
+_SHORT_CUTS = {
+    "saturating-int8-kernels": "session.x64quantprecision",
+    "int8-activations": "session.qdq_matmulnbits_accuracy_level",
 }
 # Rules run inside one transformer, so the log does not name them.
 _RULES = (
@@ -78,11 +84,28 @@ def compile_ort(path: Path, level: str, provider: Any = "CPUExecutionProvider", 
         options.add_session_config_entry(key, value)
     disabled = extra.get("disable", [])
     session = ort.InferenceSession(
-        str(path), options, [provider], disabled_optimizers=disabled, enable_fallback=False
+        extra.get("edited") or str(path),
+        options,
+        [provider],
+        disabled_optimizers=disabled,
+        enable_fallback=False,
     )
     if session.get_providers()[0] not in provider:
         raise RuntimeError("The provider did not load, and ONNX Runtime fell back to the CPU")
     return lambda feeds: run_session(session, feeds)
+
+
+def compile_corrected(path: Path, level: str, **extra: Any) -> Runner:
+    import os
+
+    with open(path, "rb") as file:
+        edited = corrected(file.read())
+    if edited:  # A model in memory does not say where its weights are.
+        folder = {
+            "session.model_external_initializers_file_folder_path": os.path.dirname(os.path.abspath(path))
+        }
+        extra["config"] = {**extra.get("config", {}), **folder}
+    return compile_ort(path, level, edited=edited, **extra)
 
 
 def _one_node_model(body: str = "{ y = Add(x, x) }") -> bytes:
@@ -99,6 +122,7 @@ class OnnxRuntime(Backend):
     modules = ("onnxruntime",)
     draws_anew = True
     default_level = "all"
+    _compile: ClassVar[Callable[..., Runner]] = staticmethod(compile_ort)
 
     def passes_through(self, key: str) -> bool:
         return "." in key or self.options.get("provider", "cpu").lower() not in ("cpu", _CPU.lower())
@@ -114,12 +138,12 @@ class OnnxRuntime(Backend):
             )
 
     def compile(self, path: Path) -> Runner:
-        return compile_ort(path, **self._settings())
+        return type(self)._compile(path, **self._settings())
 
     def save(self, path: Path, folder: Path, weights_apart: bool) -> Details:
         settings = self._settings()
         settings["config"] = settings.get("config", {}) | _WEIGHTS_APART
-        compile_ort(path, **settings, save_to=str(folder / _OPTIMISED))
+        type(self)._compile(path, **settings, save_to=str(folder / _OPTIMISED))
         return {}
 
     def load(self, folder: Path, details: Details) -> Runner:
@@ -152,10 +176,15 @@ class OnnxRuntime(Backend):
             seen = re.findall(r"GraphTransformer (\w+) modified: (\d)", log.read().decode(errors="replace"))
         ran = [name for name, changed in sorted(seen, key=lambda entry: entry[1] == "0")]
         groups = [name for name in ran if "RuleBased" in name]  # Last, so that single rules come out.
-        return list(dict.fromkeys([*(name for name in ran if name not in groups), *_RULES, *groups]))
+        short_cuts = (
+            _SHORT_CUTS if re.search(rb"Integer|QLinear|QGemm|QAtt|uantize", path.read_bytes()) else ()
+        )
+        return list(dict.fromkeys([*short_cuts, *(n for n in ran if n not in groups), *_RULES, *groups]))
 
     def without(self, switches: Sequence[str]) -> Backend:
-        return self.with_options({"disable": "+".join([*self._settings().get("disable", ()), *switches])})
+        options = {_SHORT_CUTS[name]: "1" for name in switches if name in _SHORT_CUTS}
+        passes = [*self._settings().get("disable", ()), *(n for n in switches if n not in _SHORT_CUTS)]
+        return self.with_options(options | ({"disable": "+".join(passes)} if passes else {}))
 
     def script(self) -> str:
         return script_of(run_session, compile_ort, **self._settings())
@@ -172,7 +201,7 @@ class OnnxRuntime(Backend):
 
     @property
     def is_stock(self) -> bool:
-        return self.options.keys() <= {"level", "disable", "threads"}
+        return self.options.keys() <= {"level", "disable", "threads", *_SHORT_CUTS.values()}
 
     @property
     def rounding(self) -> float:
@@ -226,3 +255,8 @@ class OnnxRuntime(Backend):
 class Reference(OnnxRuntime):
     name = "reference"
     default_level = "none"
+    _compile = staticmethod(compile_corrected)
+
+    def script(self) -> str:
+        corrections = may_need_correcting, correct_node, corrected
+        return script_of(run_session, compile_ort, *corrections, compile_corrected, **self._settings())

@@ -12,30 +12,49 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from bringup.backends.base import Backend, Explanation, Runner
-from bringup.backends.scripts import source_of
+from bringup.backends.base import NOTHING_COMPILED, Backend, Explanation, Runner
 from bringup.errors import BackendError
-from bringup.text import suggest
+from bringup.text import source_of, suggest
 from bringup.user_code import find_function, import_file
 
 Compiled = Callable[..., Any]
 
 
-def compile_by_name(module: Any, inputs: list[Any], name: Any, mode: str | None) -> Compiled:
+def compile_by_name(module: Any, inputs: list[Any], name: Any, options: Any) -> Compiled:
     import torch
 
     torch.compiler.reset()  # Past a few graphs Dynamo stops compiling, and would seem to agree.
-    return torch.compile(module, backend=name, mode=mode, dynamic=False)
+    torch._dynamo.config.suppress_errors = False  # So would a backend that raises, and is replaced by eager.
+    return torch.compile(module, backend=name, options=options, dynamic=False)
+
+
+def require_dynamo() -> None:
+    """Raise if `torch.compile` would not call the backend that it is given, which would then seem right."""
+    for name in ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE", "TORCH_COMPILE_OVERRIDE_BACKENDS"):
+        if os.environ.get(name, "0") not in ("", "0"):
+            raise BackendError(f"{name} is set, so torch.compile would not use the backend. Unset it.")
 
 
 def call_backend(module: Any, inputs: list[Any], backend: Any) -> Compiled:
     import contextlib
+    import operator
 
     import torch
     from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
     if not isinstance(module, torch.fx.GraphModule):  # A reproducer's class, which lists its calls' names.
-        names, module = module.calls, torch.fx.symbolic_trace(module)
+
+        class Proxy(torch.fx.Proxy):  # FX's own cannot trace `x[i] = y`, and takes `x += y` for `x = x + y`.
+            pass
+
+        def traced(function: Any) -> Any:
+            return lambda *args: args[0].tracer.create_proxy("call_function", function, args, {})
+
+        for name in "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor".split():
+            setattr(Proxy, f"__{name}__", traced(getattr(operator, name)))
+        tracer: Any = torch.fx.Tracer()
+        tracer.proxy = lambda node: Proxy(node, tracer)
+        names, module = module.calls, torch.fx.GraphModule(module, tracer.trace(module))
         calls = [node for node in module.graph.nodes if node.op.startswith("call")]
         for node, (name, scopes) in zip(calls, names, strict=False):
             node.name, node.meta["nn_module_stack"] = name, {scope: (scope, "") for scope in scopes}
@@ -59,13 +78,34 @@ def call_pickled_backend(module: Any, inputs: list[Any], pickled: str) -> Compil
     return call_backend(module, inputs, pickle.loads(base64.b64decode(pickled)))
 
 
+def _watched(compiled: Compiled) -> Compiled:
+    """Dynamo runs in eager mode what it cannot trace. If that is everything, the backend was not tried."""
+    from torch._dynamo.utils import counters
+
+    before = counters["stats"]["unique_graphs"]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        results = compiled(*args, **kwargs)
+        if counters["stats"]["unique_graphs"] == before:
+            raise _NothingCompiledError
+        return results
+
+    return call
+
+
+class _NothingCompiledError(Exception):
+    pass
+
+
 def runner_of(
     path: Path, compile_graph: Callable[[Any, list[Any]], Any], compile_program: Callable[[Any], Any]
 ) -> Runner:
     import onnx_ir as ir
     import torch
 
+    from bringup.formats.pytorch import EFFECTS
     from bringup.formats.pytorch.decode import tensors_for, to_graph_module
+    from bringup.formats.pytorch.effects import call_twice
     from bringup.formats.pytorch.tensors import to_numpy
     from bringup.formats.pytorch.untouched import is_untouched, run_untouched
 
@@ -73,13 +113,14 @@ def runner_of(
     if is_untouched(model):
         return torch.no_grad()(partial(run_untouched, model, compile_program))
     module, compiled = to_graph_module(model), list[Compiled]()
+    shows_effects = any(node.op_type == EFFECTS for node in model.graph)
 
     def run(feeds: Mapping[str, Any]) -> list[Any]:
         inputs = tensors_for(model, feeds)
         with torch.no_grad():
             if not compiled:
                 compiled.append(compile_graph(module, inputs))
-            results = compiled[0](*inputs)
+            results = call_twice(compiled[0], inputs) if shows_effects else compiled[0](*inputs)
         results = results if isinstance(results, tuple | list) else [results]
         return [to_numpy(torch.as_tensor(result)) for result in results]
 
@@ -112,7 +153,7 @@ class TorchBackend(Backend):
 
     def _compile_program(self, module: Any) -> Any:
         """Compile the user's own module, for a backend that `takes_programs`."""
-        return self._compile_graph(module, [])
+        return _watched(self._compile_graph(module, []))
 
     def script(self) -> str:
         functions, arguments = self.recipe()
@@ -123,6 +164,8 @@ class TorchBackend(Backend):
         )
 
     def explain(self, error: BaseException) -> Explanation:
+        if isinstance(error, _NothingCompiledError):
+            return Explanation("torch.compile compiled nothing", "unsupported", NOTHING_COMPILED)
         frames = traceback.extract_tb(error.__traceback__)
         inner = getattr(error, "inner_exception", None)
         compiling = inner is not None or any(frame.name == self._compile_graph.__name__ for frame in frames)
@@ -165,29 +208,6 @@ class Eager(TorchBackend):
         return runner_of(path, lambda module, _: compile_model(module), compile_model)
 
 
-class Inductor(TorchBackend):
-    name = "inductor"
-    known_options = ("mode",)
-    takes_programs = is_stock = True
-
-    def preload(self) -> None:
-        super().preload()
-        import torch._inductor.compile_fx  # noqa: F401
-
-    def prepare(self) -> None:
-        import torch._inductor
-
-        if self.options.get("mode", "default") not in (modes := torch._inductor.list_mode_options()):
-            raise BackendError(f"inductor: mode must be one of {', '.join(modes)}.")
-        try:
-            torch._inductor.cpp_builder.get_cpp_compiler()
-        except Exception as error:
-            raise BackendError("inductor needs a C++ compiler. Install g++, or set CXX.") from error
-
-    def recipe(self) -> tuple[list[Callable[..., Any]], dict[str, Any]]:
-        return [compile_by_name], {"name": "inductor", "mode": self.options.get("mode")}
-
-
 class Fx(TorchBackend):
     """Any `torch.compile` backend: a registered name, `FILE.py:FUNCTION`, or a function."""
 
@@ -215,6 +235,7 @@ class Fx(TorchBackend):
     def prepare(self) -> None:
         import torch
 
+        require_dynamo()
         if self._file:
             find_function(self._file, self._name)
         elif not self._pickled and self._name not in (known := torch.compiler.list_backends(exclude_tags=())):
@@ -228,7 +249,7 @@ class Fx(TorchBackend):
                 "file": str(self._file),
                 "name": self._name,
             }
-        return [compile_by_name], {"name": self._name, "mode": None}
+        return [compile_by_name], {"name": self._name, "options": None}
 
     def sources(self) -> list[Path]:
         return [*super().sources(), *([self._file] if self._file else [])]
@@ -248,4 +269,4 @@ class Fx(TorchBackend):
         )
 
     def _compile_program(self, module: Any) -> Any:
-        return compile_by_name(module, [], self.function(), None)
+        return _watched(compile_by_name(module, [], self.function(), None))

@@ -8,10 +8,11 @@ from bringup.backends.base import Backend
 from bringup.backends.command import Command
 from bringup.backends.foreign import Foreign
 from bringup.backends.function import FileFunction, Function, LiveFunction
+from bringup.backends.inductor import Inductor
 from bringup.backends.iree import Iree
 from bringup.backends.openvino import OpenVino
 from bringup.backends.ort import OnnxRuntime, Reference
-from bringup.backends.pytorch import Eager, Fx, Inductor
+from bringup.backends.pytorch import Eager, Fx
 from bringup.backends.torch_mlir import TorchMlir
 from bringup.backends.tvm import Tvm
 from bringup.errors import BackendError, BringupError

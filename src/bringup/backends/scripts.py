@@ -4,12 +4,11 @@ A function given here is copied as text into a script that has no bringup. So it
 inside itself, and use no constant of its module and no function that is not given with it.
 """
 
-import ast
 import base64
-import inspect
-import textwrap
 from collections.abc import Callable
 from typing import Any
+
+from bringup.text import source_of
 
 
 def script_of(*functions: Callable[..., Any], **arguments: Any) -> str:
@@ -20,16 +19,6 @@ def script_of(*functions: Callable[..., Any], **arguments: Any) -> str:
     sources = map(source_of, functions)
     settings = "".join(f", {key}={value!r}" for key, value in arguments.items())
     return "\n\n\n".join([*sources, f"def load(path):\n    return {functions[-1].__name__}(path{settings})"])
-
-
-def source_of(function: Callable[..., Any]) -> str:
-    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    for node in ast.walk(tree):  # The annotations name types that a script does not import.
-        if isinstance(node, ast.arg):
-            node.annotation = None
-        elif isinstance(node, ast.FunctionDef):
-            node.returns = None
-    return ast.unparse(tree)
 
 
 def script_with_bringup(backend: object, arguments: tuple[str, ...] | None) -> str:

@@ -19,6 +19,7 @@ from bringup.cli.common import (
 @repeated("-r", "--rule", "rules", metavar="FILE.py", help="Your own rules, tried first.")
 @comparison_options
 @cache_option
+@click.option("--trust-reference", is_flag=True, help="Repair disputed faults too, to match the reference.")
 def repair(model: str, backend: str, output: str, as_json: bool, **options: Any) -> int:
     """Get round a backend's faults, and prove the result on fresh inputs.
 
@@ -40,4 +41,5 @@ def repair(model: str, backend: str, output: str, as_json: bool, **options: Any)
         print_json(result)
     else:
         print_repair(result, Path(output).absolute())
-    return EXIT_STATUS[result.verdict if result.finished else "undecided"]
+    is_settled = result.finished and not (result.result and result.disputed_nodes)
+    return EXIT_STATUS[result.verdict if is_settled else "undecided"]

@@ -1,6 +1,7 @@
 """What can be known of a model without running it, worked out once for all the probes."""
 
 from collections import defaultdict
+from collections.abc import Container
 from functools import cached_property
 
 import onnx_ir as ir
@@ -14,8 +15,12 @@ from bringup.values.arrays import Array
 
 
 class GraphAnalysis:
-    def __init__(self, model: ir.Model, dialect: Dialect = ONNX) -> None:
-        self.model, self.dialect = model, dialect
+    def __init__(
+        self, model: ir.Model, dialect: Dialect = ONNX, inside: Container[ir.DataType | None] = ()
+    ) -> None:
+        """`inside` are types that other backends take in and out, and the one under test does not."""
+        self.model, self.dialect, self._inside = model, dialect, inside
+        self.has_effects = dialect.has_effects(model)
         self.nodes = operations(model.graph)
         # The nodes that may draw random numbers. Only running them tells which do.
         self.random = [node for node in self.nodes if dialect.is_random(model, node)]
@@ -45,11 +50,11 @@ class GraphAnalysis:
 
     @cached_property
     def foldable(self) -> set[ir.Value]:
-        return known_before_running(self.model)
+        return set() if self.has_effects else known_before_running(self.model)
 
     @cached_property
     def live(self) -> set[ir.Node]:
-        return needed_for(self.model.graph.outputs)
+        return set(self.nodes) if self.has_effects else needed_for(self.model.graph.outputs)
 
     @cached_property
     def readers(self) -> dict[ir.Value, list[ir.Node]]:
@@ -67,6 +72,8 @@ class GraphAnalysis:
     def is_portable(self, value: ir.Value) -> bool:
         """Say whether backends can take a value in and out. Others must stay inside a probe."""
         entry = self.inferred.get(name_of(value))
+        if entry and entry.dtype in self._inside:
+            return value in self.foldable  # A cut makes it a constant.
         return entry is None or self.dialect.is_portable(entry.dtype)
 
     @cached_property

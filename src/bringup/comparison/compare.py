@@ -21,7 +21,7 @@ from bringup.comparison.runner import PLAIN, BackendRunner, RunOptions
 from bringup.comparison.samples import Sample, with_nan
 from bringup.errors import UndecidedError
 from bringup.results.differences import Difference
-from bringup.results.verdicts import NotCompared
+from bringup.results.verdicts import NotCompared, SampleResult
 from bringup.search.failure import Failure, is_fault
 from bringup.text import listing, quote
 from bringup.values.arrays import Value, flatten, is_float
@@ -71,6 +71,13 @@ class Outcome:
     recording: Recording | None = None  # What a failing part was cut from. A new one would hold other draws.
 
     @property
+    def result(self) -> SampleResult:
+        failure, label, shapes = self.failure, self.sample.label, dict(self.sample.shapes)
+        if failure is None or failure.kind == "drift":
+            return SampleResult(label, None, "", self.differences, shapes)
+        return SampleResult(label, failure.kind, failure.message, self.differences, shapes)
+
+    @property
     def is_blind(self) -> bool:
         """Whether no wrong number could have shown: all outputs are random or NaN, which agrees with NaN."""
         arrays = flatten(self.case.checked).values()
@@ -83,6 +90,7 @@ class Comparison:
     outcomes: tuple[Outcome, ...]
     compile_seconds: float | None = None
     run_seconds: float | None = None  # Of the last sample.
+    unseen: tuple[NotCompared, ...] = ()  # What the caller knows that the outcomes do not cover.
 
     @property
     def failing(self) -> list[Outcome]:
@@ -103,12 +111,16 @@ class Comparison:
 
     @property
     def not_compared(self) -> tuple[NotCompared, ...]:
-        found = []
+        found = list(self.unseen)
         for outcome in self.outcomes:
             case = outcome.sample.case
             found += [NotCompared(name, RANDOM_REASON) for name in case.expected if name in case.unchecked]
             found += [NotCompared(name, _NAN_REASON) for name in with_nan(case.checked)]
         return tuple(dict.fromkeys(found))
+
+    @property
+    def results(self) -> tuple[SampleResult, ...]:
+        return tuple(outcome.result for outcome in self.outcomes)
 
     @property
     def max_error(self) -> float:

@@ -47,7 +47,7 @@ class Cuts:
             for old, new in cutter.given.items()
             if new.is_graph_input() and not new.is_initializer()
         }
-        return Case(
+        case = Case(
             model,
             feeds={name: values[source] for name, source in fed.items()},
             expected={name_of(value): values[name_of(value)] for value in cutter.outputs},
@@ -55,6 +55,8 @@ class Cuts:
             sources=fed,
             facts=self.recording.facts,
         )
+        dtypes = self.recording.cast_at_cuts
+        return self.graph.dialect.through_float32(case, dtypes) if dtypes else case
 
     def past_random(self) -> Case | None:
         """Return all that can be compared of a random model: each draw gives way to its recorded value."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from bringup.backends.base import NOTHING_COMPILED
 from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.compare import Comparison, Policy, Side, compare
 from bringup.comparison.samples import Sample, SampleSource
@@ -17,6 +18,7 @@ from bringup.values.fit import InputSet
 _WRITES_UNSEEN = (
     "The program writes to this, which is seen only by a backend that can take the program unchanged."
 )
+_ALL_EAGER = "torch.compile compiled nothing of the program, so only its exported graph was checked."
 _NOT_SENT = "The program could not be sent to a worker unchanged, so only its exported graph was checked."
 
 
@@ -39,6 +41,9 @@ class ModelCheck:
         if self.untouched is None:
             return self.of_graph()
         whole = self.untouched.of_graph()
+        if any(o.failure and o.failure.site == NOTHING_COMPILED for o in whole.outcomes):
+            names = self.samples[0].case.outputs
+            return replace(self.of_graph(), unseen=tuple(NotCompared(name, _ALL_EAGER) for name in names))
         # A program cannot be cut, so what follows its random calls is compared in the graph. And a backend
         # of the user's own may have faults on exported calls, which tracing the program does not give it.
         is_enough = whole.verdict == "pass" and not whole.not_compared and self.actual.backend.is_stock

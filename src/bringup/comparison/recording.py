@@ -38,6 +38,7 @@ class Recording:
     # For a model with dynamic inputs: each value's shape, with one name for sizes that change together.
     dims: dict[str, Dims] = field(default_factory=dict)
     changing: frozenset[str] = frozenset()  # Values, worked out from shapes, that change with them.
+    cast_at_cuts: frozenset[ir.DataType] = frozenset()  # Types that go in and out of a cut as float32.
 
     @cached_property
     def facts(self) -> dict[str, ValueFacts]:

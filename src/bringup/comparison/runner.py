@@ -1,6 +1,7 @@
 """Running models on one backend: time limits, the cache, and the count of probes."""
 
 import logging
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -60,6 +61,7 @@ class RunOptions:
     # While a hang is narrowed down, each probe that hangs costs its whole limit. This cuts the limit to
     # what finished probes suggest. A hang that is found so must then be proved under the full limit.
     short_timeout: bool = False
+    most_seconds: float = math.inf
     cache: Cache | None = None
 
 
@@ -157,7 +159,7 @@ class BackendRunner:
 
     def _send(self, request: Request, seconds: float, *, fresh: bool = False) -> Reply:
         with self._slots:
-            return self.pool.call(request, seconds, fresh=fresh)
+            return self.pool.call(request, seconds, fresh=fresh, by_cpu=self.limit.given is None)
 
     def _count(self, reply: Reply) -> Reply:
         with self._lock:
@@ -166,7 +168,7 @@ class BackendRunner:
         return reply
 
     def _limit(self, model: ir.Model, feeds: Sequence[Feeds], options: RunOptions) -> float:
-        full = self.limit.seconds(model, feeds)
+        full = min(self.limit.seconds(model, feeds), options.most_seconds)
         if not options.short_timeout:
             return full
         finished = list(self._slowest_by_size.items())

@@ -14,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bringup.comparison.analysis import GraphAnalysis
+from bringup.comparison.overflow import without_overflow
 from bringup.comparison.recording import moving_outputs
 from bringup.comparison.runner import BackendRunner, open_reference
 from bringup.errors import InputError, ModelError
@@ -167,6 +168,8 @@ class SampleSource:
     ) -> tuple[list[Sample], RunFailure | None]:
         """Return samples up to the first that the reference rejects, and why it does."""
         model, samples = self.graph.model, []
+        if source == "generated":
+            inputs = [without_overflow(self.reference, self.graph, one) for one in inputs]
         reply = self.reference.run(model, [one.feeds for one in inputs])
         if reply.failure and reply.compile_seconds is None and reply.failure.kind not in ("crash", "hang"):
             raise ModelError(

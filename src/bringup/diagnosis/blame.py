@@ -28,7 +28,10 @@ def blame_pass(oracle: Oracle, case: Case, failure: Failure) -> Blame:
         return _first_failing_stage(oracle, case, failure)
     if needed := cure_of(oracle, case, failure):
         names = " and ".join(f"`{name}`" for name in needed)
-        return Blame(f"Turning off {names} cures it.", needed, backend.without(needed).label)
+        cured = backend.without(needed)
+        added = sorted(cured.options.items() - backend.options.items())
+        how = f" The setting is {', '.join(f'`{key}={value}`' for key, value in added)}." if added else ""
+        return Blame(f"Turning off {names} cures it.{how}", needed, cured.label)
     if failure.is_silent and (stage := backend.wrong_from(partial(_agrees, oracle, case, failure))):
         return Blame(f"The wrong answer comes from the `{stage}` stage.", (stage,))
     can_name = failure.stage == COMPILE and backend.can("failing_pass")

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 import numpy as np
+import onnx_ir as ir
 
 from bringup.comparison.oracle import Oracle
 from bringup.comparison.outputs import failure_of_run
+from bringup.comparison.recording import Recording
 from bringup.comparison.runner import RunOptions
 from bringup.errors import UndecidedError
 from bringup.search.failure import Failure, is_fault
@@ -16,13 +18,16 @@ _OPERATORS = {"Mul": 2, "Add": 2, "Sub": 2, "Relu": 1, "Identity": 1}  # With th
 _LOW_PRECISION = (2.0**-10, 2.0**-7)  # The steps of float16 and bfloat16.
 
 
-def _controls(oracle: Oracle) -> Iterator[Case]:
+def _controls(oracle: Oracle) -> Iterator[tuple[str, Case]]:
     a, b = np.random.default_rng(0).uniform(1, 2, (2, 8, 8)).astype(np.float32)
     b = -b / 3
     answers = {"Mul": a * b, "Add": a + b, "Sub": a - b, "Relu": a, "Identity": a}
     for operator, count in _OPERATORS.items():
         feeds = {"a": a, "b": b} if count == 2 else {"a": a}
-        yield Case(oracle.graph.dialect.control([operator], feeds), feeds, {"y0": answers[operator]})
+        yield (
+            operator,
+            Case(oracle.graph.dialect.control({"y": operator}, feeds), feeds, {"y": answers[operator]}),
+        )
 
 
 def calibrate(oracle: Oracle) -> float:
@@ -31,11 +36,11 @@ def calibrate(oracle: Oracle) -> float:
     Raises if the backend fails on every control. Lacking an operator does not count.
     """
     steps: list[float] = []
-    for case in _controls(oracle):
+    for _, case in _controls(oracle):
         reply = oracle.runner.run(case.model, [case.feeds], RunOptions(oracle.settings.variant))
         if reply.failure:
             failure: Failure | None = failure_of_run(reply.failure, ())
-        elif step := _step(reply.results[0][0], case.expected["y0"]):
+        elif step := _step(reply.results[0][0], case.expected["y"]):
             steps.append(step)
             if len(steps) == 3:  # One operator that is a little off could be a fault. Three are a type.
                 return max(steps)
@@ -54,10 +59,54 @@ def calibrate(oracle: Oracle) -> float:
 
 def require_steadiness(oracle: Oracle) -> None:
     """Raise if the backend fails now and then on any model, which retries would pin on some node."""
-    if all(is_fault(oracle.judge(case)) for case in _controls(oracle)):
+    if all(is_fault(oracle.judge(case)) for _, case in _controls(oracle)):
         raise UndecidedError(
             "The backend fails now and then even on one-node models, so no node is to blame."
         )
+
+
+def require_outputs_in_order(oracle: Oracle) -> None:
+    """Raise if the backend gets operators right one by one, and wrong as several outputs of one model."""
+    binary = (pair for pair in _controls(oracle) if len(pair[1].feeds) == 2)
+    # The names are in no alphabetical order, since a harness may sort the files that it reads them from.
+    right = dict(
+        zip(("y1", "y0", "y2"), (p for p in binary if not is_fault(oracle.judge(p[1]))), strict=False)
+    )
+    if len(right) < 2:
+        return
+    feeds, expected = right["y0"][1].feeds, {name: case.expected["y"] for name, (_, case) in right.items()}
+    model = oracle.graph.dialect.control({name: operator for name, (operator, _) in right.items()}, feeds)
+    failure = oracle.judge(Case(model, feeds, expected))
+    if failure and is_fault(failure):
+        raise UndecidedError(
+            "The backend gets simple operators right one by one, and wrong as several outputs of one model, so "
+            f"no more nodes are blamed. Check that it returns every output, in order. ({failure.message})"
+        )
+
+
+def types_at_cuts(oracle: Oracle, recording: Recording) -> dict[ir.DataType, bool]:
+    """Return the types of a model's values that the backend cannot take in or give out.
+
+    With each is whether it can pass as float32 instead. A type that the backend lacks altogether is left out:
+    then the nodes that use it really are unsupported.
+    """
+    dialect, found = oracle.graph.dialect, {}
+
+    def identity_on(dtype: ir.DataType) -> Case:
+        array = (np.arange(16).reshape(4, 4) % 3).astype(dtype.numpy())
+        return Case(dialect.control({"y": "Identity"}, {"a": array}), {"a": array}, {"y": array})
+
+    arrays = (value for value in recording.values.values() if isinstance(value, np.ndarray))
+    dtypes = {ir.DataType.from_numpy(dtype) for dtype in {array.dtype for array in arrays}}
+    for dtype in sorted(filter(dialect.is_portable, dtypes - {ir.DataType.FLOAT})):
+        if not (bare := oracle.judge(identity_on(dtype))) or not is_fault(bare):
+            continue
+        if is_fault(oracle.judge(identity_on(ir.DataType.FLOAT))):  # It is Identity that fails, not the type.
+            return {}
+        cast = oracle.judge(dialect.through_float32(identity_on(dtype), [dtype]))
+        if not bare.matches(cast):
+            found[dtype] = not is_fault(cast)
+    return found
 
 
 def _step(actual: object, expected: Array) -> float:

@@ -1,30 +1,37 @@
 """A whole diagnosis: every failing sample, and each way of cutting the model."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import onnx_ir as ir
+
 from bringup.backends.base import fingerprint, installed_version
+from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.compare import UNMEASURED, Outcome
 from bringup.comparison.first_check import ModelCheck
 from bringup.comparison.oracle import Oracle
 from bringup.comparison.outputs import is_swamped
 from bringup.comparison.recording import Recording, record, with_dynamic_dims
-from bringup.diagnosis.controls import calibrate
+from bringup.comparison.samples import Sample
+from bringup.diagnosis.controls import calibrate, types_at_cuts
 from bringup.diagnosis.drift import trace
+from bringup.diagnosis.effects import EffectProgram
 from bringup.diagnosis.findings import Findings
 from bringup.diagnosis.handler import FaultHandler
 from bringup.diagnosis.prefetch import start_prefetching
 from bringup.diagnosis.prober import CutProber
 from bringup.diagnosis.program import GraphProgram
 from bringup.diagnosis.reproducer import UNFINISHED, Reproducers
+from bringup.formats.opened import TracedRun
 from bringup.results.verdicts import Drift, Progress, Unfinished
 from bringup.search.failure import Failure, is_fault
 from bringup.search.faults import FaultSearch
 from bringup.search.locate import Located
 from bringup.search.program import Nodes
-from bringup.text import without_paths
+from bringup.text import listing, without_paths
 from bringup.workers.cache import Cache, digest_of_parts, probe_folder
 from bringup.workers.posix import processor
 
@@ -43,6 +50,8 @@ class Diagnoser:
         self._reproducers = Reproducers(folder)
         self._on_progress = on_progress
         self._removed: Nodes = frozenset()
+        self._is_calibrated = oracle.backend.is_calibrated
+        self._types: dict[ir.DataType, bool] | None = None  # See `types_at_cuts`.
 
     @property
     def probes(self) -> int:
@@ -66,17 +75,18 @@ class Diagnoser:
         elif comparison.doubt:
             self.findings.doubts.append(comparison.doubt)
 
-    def explain(self, failing: Sequence[Outcome], *, use_cache: bool) -> None:
-        """Search the model on each sample that it fails on."""
+    def explain(self, failing: Sequence[Outcome], *, use_cache: bool, is_last: bool = True) -> None:
+        """Search the model on each sample that it fails on. If this `is_last`, to find nothing is a doubt."""
         findings, cache = self.findings, _open_cache(self._oracle, failing) if use_cache else None
         self._oracle = self._oracle.using(cache=cache)
         try:
-            if not self._oracle.backend.is_calibrated:
-                self._calibrate()
+            self._calibrate()
             for outcome in failing:
                 self._explain_sample(outcome)
-            if not (findings.faults or findings.drift or findings.doubts) and (failure := failing[0].failure):
-                seen = without_paths(failure.message)
+            # Drift can explain a wrong answer, and never an error or a time-out.
+            left = [o.failure for o in failing if o.failure and not (findings.drift and o.failure.is_silent)]
+            if is_last and left and not (findings.faults or findings.doubts):
+                seen = without_paths(left[0].message)
                 findings.doubts.append(f"The model fails as a whole, but no part of it does. ({seen})")
         finally:
             if cache and (findings.doubts or any(fault.flaky for fault in findings.faults.values())):
@@ -95,35 +105,83 @@ class Diagnoser:
         message = without_paths(best.failure.message)
         return Unfinished(best.failure.kind, best.program.names(best.nodes), folder, message)
 
+    def how_to_resume(self, unfinished: Unfinished | None) -> str:
+        again = "To resume, run the same command with more --budget"
+        if self._oracle.settings.cache:
+            return f"{again}: the probes so far come from the cache."
+        if unfinished and (unfinished.reproducer / "model.onnx").exists():
+            part = unfinished.reproducer.name
+            return f"{again}; or diagnose a copy of {part}/model.onnx, with --inputs {part}/inputs.npz."
+        return f"{again}. No probe was cached, so it starts again."
+
     def _explain_program(self, check: ModelCheck, outcome: Outcome, use_cache: bool) -> None:
-        """The user's program fails. Only its graph can be cut, which may or may not fail with it."""
-        if failing := check.of_graph().failing:
-            self.explain(failing, use_cache=use_cache)
-        if self.findings.faults or self.findings.doubts:
-            return
+        """The user's program fails. Only graphs of it can be cut, which may or may not fail with it."""
+        findings = self.findings
         failure = self._oracle.weigh(outcome.case, outcome.actual) if outcome.actual else outcome.failure
-        assert failure is not None
+        assert failure is not None and check.original is not None
+        runs = iter(check.original.traced_runs(outcome.sample.case.feeds) if is_fault(failure) else ())
+        first = list(itertools.islice(runs, 1))
+        # The usual graph gives a call that writes a copy to write to, and the copying could be what fails.
+        findings.deferred = first[0].writers if first else frozenset()
+        if failing := check.of_graph().failing:
+            self.explain(failing, use_cache=use_cache, is_last=not first)
+        findings.deferred = frozenset()
+        self._search_effects(itertools.chain(first, runs), outcome.sample)
+        if findings.faults or findings.doubts:
+            return
         if is_fault(failure):
-            self.findings.add_doubt(failure, (), "the program fails, and its exported graph does not")
-        elif self.findings.drift is None:
-            self.findings.drift = Drift(None, (), failure.message)
+            findings.drift = None
+            findings.add_doubt(failure, (), "the program fails, and no graph of it does")
+        elif findings.drift is None:
+            findings.drift = Drift(None, (), failure.message)
+
+    def _search_effects(self, runs: Iterable[TracedRun], sample: Sample) -> None:
+        """Search graphs that keep the program's writes and views, until one shows a fault."""
+        findings, oracle = self.findings, self._oracle
+        findings.begin("Tracing the writes", sample.label)
+        for run in runs:
+            if findings.faults and not run.writers:  # It is the graph that was searched already.
+                return
+            self._calibrate()
+            program = EffectProgram(run, oracle)
+            self._oracle = replace(self._oracle, graph=program.graph)
+            self._removed = program.blamed_already(findings.faults.values())
+            self._search(program)
+            if findings.faults:
+                return
 
     def _calibrate(self) -> None:
+        if self._is_calibrated:
+            return
+        self._is_calibrated = True
         if (rounding := calibrate(self._oracle)) > self._oracle.settings.rounding:
             self._oracle = self._oracle.using(rounding=rounding)
             self.findings.notes.append(
                 f"The backend computes float32 in lower precision (steps of {rounding:.1g})."
             )
 
+    def _fitted_to_backend(self, recording: Recording) -> Recording:
+        """A cut makes inputs and outputs of inner values, whose types a backend's harness may not expect."""
+        if self._types is None:
+            self._types = {} if self._oracle.backend.is_calibrated else types_at_cuts(self._oracle, recording)
+        if not self._types:
+            return recording
+        names = listing(dtype.numpy().name for dtype in self._types)
+        self.findings.notes.append(f"The backend fails on any input or output of {names}, so cuts have none.")
+        cast, graph = frozenset(dtype for dtype, can in self._types.items() if can), recording.graph
+        graph = GraphAnalysis(graph.model, graph.dialect, self._types.keys() - cast)
+        return replace(recording, graph=graph, cast_at_cuts=cast)
+
     def _explain_sample(self, outcome: Outcome) -> None:
-        self.findings.begin("Recording")
+        self.findings.begin("Recording", outcome.sample.label)
         self._report()
         reference, failure, ran = self._oracle.reference, outcome.failure, bool(outcome.actual)
         assert failure is not None
         self.recording = None  # Two samples' values may not fit in memory together.
         recording = outcome.recording or record(reference, self._oracle.graph, outcome.sample.case.feeds)
         dynamic = not outcome.is_part  # A part was cut at fixed sizes, and may fail only so.
-        self.recording = recording = with_dynamic_dims(reference, recording) if dynamic else recording
+        recording = with_dynamic_dims(reference, recording) if dynamic else recording
+        self.recording = recording = self._fitted_to_backend(recording)
         program = GraphProgram(recording, dynamic=dynamic)
         case = (
             outcome.case

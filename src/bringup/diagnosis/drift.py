@@ -12,7 +12,7 @@ from bringup.results.verdicts import Drift, DriftStep
 from bringup.search.failure import Failure, is_fault
 from bringup.search.minimise import shortest_prefix
 from bringup.search.program import Nodes
-from bringup.values.arrays import widen
+from bringup.values.arrays import Array, widen
 from bringup.values.case import Case
 from bringup.values.compare import Tolerance, agree
 
@@ -32,6 +32,8 @@ def only_accumulates(prober: CutProber, nodes: Nodes) -> bool:
     A fault of several nodes either goes away when their outputs are exposed, or shows in one of them.
     """
     program, oracle = prober.program, prober.oracle
+    if program.graph.has_effects:  # A value that is written to again is not what its readers got.
+        return False
     closed, actual = program.cut([nodes]), oracle.outputs(program.cut([nodes], exposed=True))
     if actual is None:
         return False
@@ -42,6 +44,39 @@ def only_accumulates(prober: CutProber, nodes: Nodes) -> bool:
     feeds = {name: actual.get(source, apart.feeds[name]) for name, source in apart.sources.items()}
     answered = oracle.reference.answered(replace(apart, feeds=feeds))
     return answered is not None and not is_fault(oracle.using(tolerance=Tolerance()).weigh(answered, actual))
+
+
+def lose_sign_of_zero(prober: CutProber, nodes: Nodes) -> Nodes:
+    """Return those of the nodes that give a zero of the wrong sign, where that changes another's result."""
+    program, oracle = prober.program, prober.oracle
+    apart = program.cut([frozenset([node]) for node in sorted(nodes)], exposed=True)
+    zeros = {
+        name: source
+        for name, source in apart.sources.items()
+        if source in apart.expected and getattr(array := apart.feeds[name], "dtype", None) is not None
+        if array.dtype.kind == "f" and not array.all()
+    }
+
+    def matters(name: str, signs: Array) -> bool:
+        array = apart.feeds[name]
+        feeds = {
+            **apart.feeds,
+            name: np.where(array == 0, np.copysign(array, signs), array).astype(array.dtype),
+        }
+        outputs = oracle.reference.outputs(apart.model, feeds) or {}
+        return failure_in(differences_in(apart, outputs, oracle.settings.tolerance)) is not None
+
+    # The reference is quick, and nearly always shows that no sign matters, so the backend need not be asked.
+    if program.graph.has_effects or not any(matters(name, -apart.feeds[name]) for name in zeros):
+        return frozenset()
+    actual = oracle.outputs(apart) or {}
+    lost = (
+        program.writer(source)
+        for name, source in zeros.items()
+        if agree(actual.get(source), apart.feeds[name], oracle.settings.tolerance)
+        and matters(name, actual[source])
+    )
+    return frozenset(node for node in lost if node is not None)
 
 
 def trace(prober: CutProber, nodes: Nodes, failure: Failure) -> Drift:

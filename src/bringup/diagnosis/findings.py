@@ -32,6 +32,10 @@ class Findings:
     best: BestSoFar | None = None
     unpinned: BestSoFar | None = None  # A failure that no few nodes account for.
     activity: str = "Checking"
+    deferred: frozenset[str] = (
+        frozenset()
+    )  # Nodes that a later search will judge, and this one must not blame.
+    sample: str = ""  # The label of the one that is being searched.
     first_check: Comparison | None = None
 
     def verdict(self, finished: bool) -> Literal["pass", "fault", "drift", "undecided"]:
@@ -41,8 +45,8 @@ class Findings:
             return "undecided"
         return "drift" if self.first_check.failing else "pass"
 
-    def begin(self, activity: str) -> None:
-        self.activity = activity
+    def begin(self, activity: str, sample: str | None = None) -> None:
+        self.activity, self.sample = activity, sample or self.sample
 
     def narrow(self, best: BestSoFar | None, activity: str) -> None:
         self.best, self.activity = best, activity

@@ -47,6 +47,8 @@ class FaultHandler:
         suspect = result.suspect if isinstance(result, Dismissed) else result
         # Where one fault is flaky, others may be.
         self.prober = self.prober.using(attempts=suspect.prober.oracle.settings.attempts)
+        if isinstance(result, Suspect) and not findings.deferred.isdisjoint(program.names(suspect.nodes)):
+            return suspect.nodes
         if isinstance(result, Suspect):
             return self._proved(suspect)
         if result.reason == "drift":

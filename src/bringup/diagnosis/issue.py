@@ -30,7 +30,11 @@ def issue_text(oracle: Oracle, case: Case, failure: Failure, remark: str, blamed
     blamed = blamed or [node.op_type for node in operations(case.model.graph)]
     ops = listing(dict.fromkeys(re.sub(r"[^\w.]", "_", op) for op in blamed))
     plain = reference.label == "reference"
-    against = "ONNX Runtime with optimisation off" if plain else _code(reference.label)
+    against = (
+        "ONNX Runtime with optimisation off and its known defects corrected"
+        if plain
+        else _code(reference.label)
+    )
     versions = {**backend.versions(), **reference.versions()}
     versions |= {package: installed_version(package) for package in ("onnx", "numpy", "bringup")}
     parts = [

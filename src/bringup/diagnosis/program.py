@@ -1,7 +1,7 @@
 """A model with its recorded values, as a Program for the search."""
 
 import re
-from collections.abc import Container, Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -135,6 +135,27 @@ class GraphProgram:
 
     def cut(self, groups: Sequence[Nodes], *, exposed: bool = False) -> Case:
         return self._cuts.cut([self.members(group) for group in groups], exposed=exposed)
+
+    def read_plainly(self, nodes: Nodes, reader: int, failure: Failure) -> Iterator[Case]:
+        """Yield the nodes with a plain operator in a reader's place, where a failure may need just any reader.
+
+        A cut must state the rank of its outputs, so a compile error about an unknown rank is such a failure.
+        """
+        inner = [value for value in self.reads(reader) if self.writer(name_of(value)) in nodes]
+        if not failure.stage or len(inner) != 1:
+            return
+        case, original = self.cut([nodes - {reader}]), inner[0]
+        if not isinstance(case.expected.get(name_of(original)), np.ndarray):
+            return
+        graph, at = case.model.graph, case.outputs.index(name_of(original))
+        value = graph.outputs[at]
+        output = ir.Value(name=f"{value.name}/read", type=value.type, shape=value.shape)
+        if (identity := self.graph.dialect.identity(value, output)) is not None:
+            graph.append(identity)
+            graph.outputs[at] = output
+            value.type, value.shape = original.type, original.shape  # As known in the model.
+            case.model.opset_imports.setdefault("", 17)
+            yield case
 
     def numbers(self, names: Container[str]) -> Nodes:
         return frozenset(number for node, number in self._number.items() if name_of(node) in names)

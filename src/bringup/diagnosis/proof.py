@@ -9,12 +9,13 @@ from bringup.comparison.outputs import failure_of_run
 from bringup.diagnosis.blame import Blame, blame_pass
 from bringup.diagnosis.evidence import evidence_of
 from bringup.diagnosis.findings import BestSoFar, Findings
+from bringup.diagnosis.opinions import second_opinions
 from bringup.diagnosis.reproducer import FLAKY_RUNS, ReproducerDraft, Reproducers, folder_name
 from bringup.diagnosis.shrink import shrink_tensors
 from bringup.diagnosis.steadiness import Steadiness
 from bringup.diagnosis.vetting import Suspect
 from bringup.graph.origins import origin_of
-from bringup.results.verdicts import Fault
+from bringup.results.verdicts import Fault, who_says_what
 from bringup.search.failure import Failure
 from bringup.text import quote, without_paths
 from bringup.values.case import Case
@@ -44,7 +45,7 @@ def prove(suspect: Suspect, reproducers: Reproducers, findings: Findings) -> Fau
             flakiness.append(True)
     for flaky, (case, failure) in itertools.product(flakiness, cases):
         if fault := _reproduced(suspect, case, failure, flaky, reproducers, len(findings.faults) + 1):
-            return replace(fault, probes_to_locate=probes_to_locate)
+            return replace(fault, probes_to_locate=probes_to_locate, sample=findings.sample)
     return None
 
 
@@ -57,18 +58,21 @@ def _reproduced(
         blaming = partial(blame_pass, oracle, case, failure)
         # A second worker can look for the pass while the script runs.
         blamed = in_background(blaming).result if oracle.runner.jobs > 1 and not flaky else blaming
+        asking = in_background(partial(second_opinions, oracle, case, failure))
         if not script_fails(oracle, draft, failure, flaky):
             return None
         blame = Blame(_FLAKY) if flaky else blamed()
         failure = _as_proved(failure, oracle.time_limit(case), suspect.steadiness)
+        if suspect.remark:
+            failure = replace(failure, message=f"{failure.message} ({suspect.remark})")
         if oracle.backend.can("own_form"):
             draft.add(oracle.call(calls.own_form, draft.case, failure) or {})
-        folder = draft.publish(folder_name(number, ops), failure, blame.sentence, ops)
+        opinions = asking.result()
+        remarks = "\n\n".join(filter(None, [who_says_what(opinions), blame.sentence]))
+        folder = draft.publish(folder_name(number, ops), failure, remarks, ops)
     message = without_paths(failure.message)
     if suspect.is_at_constant:
         message += f" (raised at the Constant node {quote(failure.culprit)}, not at its reader)"
-    if suspect.readers:
-        message += " (it needs a reader, of any operator; the reproducer keeps the model's)"
     origins = tuple(filter(None, map(origin_of, program.members(suspect.guilty))))
     assert failure.kind != "drift"
     return Fault(
@@ -85,6 +89,8 @@ def _reproduced(
         module=origins[0].module if origins else None,
         origins=origins,
         evidence=evidence_of(program, suspect.guilty, suspect.failure, case, failure),
+        disputed=any(opinion.sides_with == "backend" for opinion in opinions),
+        opinions=opinions,
     )
 
 

@@ -54,7 +54,7 @@ class ReproducerDraft:
             "finished": name != UNFINISHED,
             "backend": without_paths(self.oracle.backend.label),
             "kind": failure.kind,
-            "nodes": [name_of(node) for node in operations(self.case.model.graph)],
+            "nodes": [name_of(node) for node in operations(self.case.model.graph) if node.name],
             "folder": target.name,
             "files": sorted(path.name for path in self.folder.iterdir() if path.is_file()),
         }

@@ -9,16 +9,11 @@ from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-import numpy as np
-import onnx_ir as ir
-
 from bringup.diagnosis.blame import cure_of
-from bringup.diagnosis.controls import require_steadiness
-from bringup.diagnosis.drift import only_accumulates
+from bringup.diagnosis.controls import require_outputs_in_order, require_steadiness
+from bringup.diagnosis.drift import lose_sign_of_zero, only_accumulates
 from bringup.diagnosis.prober import CutProber
-from bringup.diagnosis.program import GraphProgram
 from bringup.diagnosis.steadiness import Steadiness, measure_steadiness
-from bringup.graph.walk import name_of
 from bringup.search.failure import Failure, is_fault
 from bringup.search.locate import Located, locate
 from bringup.search.program import Nodes
@@ -42,6 +37,7 @@ class Suspect:
     on_narrowed: Callable[[Nodes, Failure], None] = lambda *_: None
     # The guards fill these in.
     readers: Nodes = frozenset()  # Needed to show the failure, but not at fault.
+    remark: str = ""  # Why they are needed.
     case: Case | None = None
     steadiness: Steadiness = field(default_factory=Steadiness)
 
@@ -91,9 +87,27 @@ def vet(suspect: Suspect) -> Suspect | Dismissed:
     return suspect
 
 
+def rule_out_mixed_outputs(suspect: Suspect) -> Suspect:
+    """A harness that drops or swaps outputs makes any nodes with two of them look guilty. Raises if so."""
+    oracle, case = suspect.prober.oracle, suspect.prober.program.cut([suspect.nodes])
+    if len(case.outputs) > 1 and not (oracle.backend.is_calibrated or suspect.failure.stage):
+        require_outputs_in_order(oracle)
+    return suspect
+
+
+def excuse_readers_of_signed_zero(suspect: Suspect) -> Suspect:
+    """-0 equals 0, so a node that swaps them looks right, and a reader such as a division looks wrong."""
+    if suspect.failure.kind != "wrong-value" or len(suspect.nodes) == 1:
+        return suspect
+    if not (guilty := lose_sign_of_zero(suspect.prober, suspect.nodes)):
+        return suspect
+    remark = "a zero has the wrong sign; the reproducer keeps the readers that show it"
+    return replace(suspect, readers=suspect.nodes - guilty, remark=remark)
+
+
 def dismiss_accumulated_rounding(suspect: Suspect) -> Suspect | Dismissed:
     """Errors that are each within the tolerance can add up, over several nodes, to one that is not."""
-    is_possible = suspect.failure.kind == "wrong-value" and len(suspect.nodes) > 1
+    is_possible = suspect.failure.kind == "wrong-value" and len(suspect.nodes) > 1 and not suspect.readers
     if is_possible and only_accumulates(suspect.prober, suspect.nodes):
         return Dismissed(suspect, "drift")
     return suspect
@@ -102,7 +116,7 @@ def dismiss_accumulated_rounding(suspect: Suspect) -> Suspect | Dismissed:
 def drop_amplifiers(suspect: Suspect) -> Suspect | Dismissed:
     """Under a loose tolerance, innocent nodes may be needed just to make an error large enough."""
     is_default = suspect.prober.oracle.settings.tolerance == Tolerance()
-    if is_default or suspect.failure.kind != "wrong-value" or len(suspect.nodes) == 1:
+    if is_default or suspect.failure.kind != "wrong-value" or len(suspect.guilty) == 1:
         return suspect
     strict = suspect.prober.using(tolerance=Tolerance())
     failure = strict.probe(suspect.nodes)
@@ -144,21 +158,22 @@ def dismiss_effect_of_cut(suspect: Suspect) -> Suspect | Dismissed:
 
 
 def excuse_replaceable_readers(suspect: Suspect) -> Suspect:
-    """A cut must state the rank of its outputs, so an error about a value of unknown rank needs a reader.
+    """Some faults show only if a value is read: an error about its rank, say, or a write that comes early.
 
-    If the error stays with Identity in the reader's place, any operator would do, and this one is innocent.
+    If the failure stays with a plain operator in the reader's place, any would do, and this one is innocent.
     """
     program, nodes, failure = suspect.prober.program, suspect.nodes, suspect.failure
-    if not failure.stage:
-        return suspect
-    readers = set()
-    for node in sorted(nodes):
-        inner = [value for value in program.reads(node) if program.writer(name_of(value)) in nodes]
-        if len(inner) == 1 and nodes.isdisjoint(program.flow.consumers[node]):
-            case = _read_by_identity(program, nodes - {node}, inner[0])
-            if case and failure.matches(suspect.prober.oracle.judge(case, failure)):
-                readers.add(node)
-    return replace(suspect, readers=frozenset(readers))
+    readers = frozenset(
+        node
+        for node in nodes
+        if len(nodes) > 1 and nodes.isdisjoint(program.flow.consumers[node])
+        if any(
+            failure.matches(suspect.prober.oracle.judge(case, failure))
+            for case in program.read_plainly(nodes, node, failure)
+        )
+    )
+    remark = "it needs a reader, of any operator; the reproducer keeps the model's"
+    return replace(suspect, readers=readers, remark=remark) if readers and readers < nodes else suspect
 
 
 def dismiss_known_fault(suspect: Suspect) -> Suspect | Dismissed:
@@ -197,6 +212,8 @@ def rule_out_luck(suspect: Suspect) -> Suspect | Dismissed:
 
 
 GUARDS: tuple[Callable[[Suspect], Suspect | Dismissed], ...] = (
+    rule_out_mixed_outputs,
+    excuse_readers_of_signed_zero,
     dismiss_accumulated_rounding,
     drop_amplifiers,
     widen_to_whole_fusion,
@@ -213,20 +230,4 @@ def _located_anew(suspect: Suspect, doubt: str) -> Suspect | Dismissed:
     found = suspect.located(suspect.prober, suspect.nodes, suspect.failure)
     if found.outcome != "minimal":
         return Dismissed(suspect, "doubt", doubt)
-    return replace(suspect, nodes=found.nodes, failure=found.failure, readers=frozenset())
-
-
-def _read_by_identity(program: GraphProgram, nodes: Nodes, original: ir.Value) -> Case | None:
-    case = program.cut([nodes])
-    if not isinstance(case.expected.get(name_of(original)), np.ndarray):
-        return None
-    graph, at = case.model.graph, case.outputs.index(name_of(original))
-    value = graph.outputs[at]
-    output = ir.Value(name=f"{value.name}/read", type=value.type, shape=value.shape)
-    if (identity := program.graph.dialect.identity(value, output)) is None:
-        return None
-    graph.append(identity)
-    graph.outputs[at] = output
-    value.type, value.shape = original.type, original.shape  # Inside again, it is known as in the model.
-    case.model.opset_imports.setdefault("", 17)
-    return case
+    return replace(suspect, nodes=found.nodes, failure=found.failure, readers=frozenset(), remark="")

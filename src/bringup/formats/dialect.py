@@ -6,7 +6,7 @@ guessed from the graph, since FX nodes are pickles: a stranger's ONNX file must 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -79,8 +79,24 @@ class Dialect(ABC):
         """
 
     @abstractmethod
-    def control(self, operators: Sequence[str], feeds: Mapping[str, Array]) -> ir.Model:
-        """Return a model that applies ONNX's elementwise `operators` to the feeds, giving `y0`, `y1`..."""
+    def control(self, operators: Mapping[str, str], feeds: Mapping[str, Array]) -> ir.Model:
+        """Return a model with an output of each name, from that elementwise operator of ONNX's on the feeds."""
+
+    def through_float32(self, case: Case, dtypes: Container[ir.DataType]) -> Case:
+        """Return the case with its inputs and outputs of these types cast to float32, if the dialect can."""
+        return case
+
+    def has_effects(self, model: ir.Model) -> bool:
+        """Say whether nodes may write to each other's values, so that the edges do not show what matters."""
+        return False
+
+    def make_plain_reader(self, node: ir.Node, index: int) -> bool:
+        """Have a node of a model that `has_effects` do simple arithmetic on one input. Say if it now does."""
+        return False
+
+    def with_effects_seen(self, case: Case) -> Case:
+        """Return a cut of a model that `has_effects`, with more outputs that show them. It has no answers."""
+        return case
 
     @abstractmethod
     def identity(self, value: ir.Value, output: ir.Value) -> ir.Node | None:

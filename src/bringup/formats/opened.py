@@ -1,6 +1,6 @@
 """A model as a format hands it over."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +8,17 @@ import onnx_ir as ir
 
 from bringup.formats.dialect import Dialect
 from bringup.formats.onnx.dialect import ONNX
-from bringup.values.arrays import Value
+from bringup.values.arrays import Feeds, Value
+
+
+@dataclass(frozen=True)
+class TracedRun:
+    """A graph whose nodes may write to each other's values, and one run of it."""
+
+    model: ir.Model
+    values: dict[str, Value]  # As they were made.
+    changed: dict[tuple[str, str], Value]  # By a node and its input: that value, if written to by then.
+    writers: frozenset[str]  # The nodes that wrote to a value.
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,8 @@ class Original:
     # The program unchanged, as a model of one node with the same inputs, for backends that can take it.
     # Its outputs are all that a caller can see: results, changed inputs and buffers, and a second call.
     untouched: ir.Model | None = None
+    # Given inputs, this yields graphs that are nearer to the program than the model is, and can be cut.
+    traced_runs: Callable[[Feeds], Iterable[TracedRun]] = lambda _: ()
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from onnx import helper
 
 from bringup.graph.shapes import Dims, Inferred, from_type_proto
 from bringup.graph.walk import name_of, writes
+from bringup.ort_corrections import corrected
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -35,13 +36,13 @@ def evaluate(node: ir.Node, opset: int, feeds: Arrays) -> Arrays | None:
     outputs = [onnx.ValueInfoProto(name=name) for name in names]
     graph = helper.make_graph([ir.serde.serialize_node(node)], "constant", inputs, outputs)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
-    options = onnxruntime.SessionOptions()
+    data, options = model.SerializeToString(), onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
     options.enable_cpu_mem_arena = False
     try:
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(corrected(data) or data, options, ["CPUExecutionProvider"])
         results: list[Any] = session.run(names, dict(feeds))
     except Exception:  # It has a class for each status, and no common base.
         return None

@@ -23,6 +23,7 @@ class Trait(Flag):
     # Others.
     COMMUTES = auto()
     RANDOM = auto()
+    OVERFLOWS = auto()  # On integers, its true result may not fit their type. It takes floats too.
 
 
 _EXACT, _ON_SHAPES, _BROADCASTS = Trait.EXACT, Trait.ON_SHAPES, Trait.BROADCASTS
@@ -80,6 +81,10 @@ _ROWS = {
     "Upsample": Trait(0),
 }
 TRAITS = {name: traits for names, traits in _ROWS.items() for name in names.split()}
+for (
+    _name
+) in "Abs Add Cast CumSum MatMul Mul Neg Pow ReduceL1 ReduceProd ReduceSum ReduceSumSquare Sub".split():
+    TRAITS[_name] |= Trait.OVERFLOWS
 
 # A setting is an input that says where or how, such as a shape, axes or a bound, and is no data.
 # These give the place of an operator's first setting. All its inputs from there on are settings too.

@@ -1,21 +1,16 @@
 """`check`: does a backend agree with the reference?"""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
 
 from bringup.backends.registry import BackendSpec
 from bringup.formats.sources import ModelSource
 from bringup.jobs.options import Options, Settings
 from bringup.jobs.startup import start_job
 from bringup.jobs.wiring import artifact_backend
-from bringup.results.verdicts import CheckResult, SampleResult
+from bringup.results.verdicts import CheckResult
 from bringup.workers import calls
-
-if TYPE_CHECKING:
-    from bringup.comparison.compare import Outcome
 
 
 def check(
@@ -42,16 +37,9 @@ def check(
         return CheckResult(
             comparison.verdict,
             *job.labels,
-            samples=tuple(map(_result, comparison.outcomes)),
+            samples=comparison.results,
             compile_seconds=comparison.compile_seconds,
             run_seconds=comparison.run_seconds,
             simulation=simulation,
             **job.caveats(comparison, filter(None, [comparison.doubt])),
         )
-
-
-def _result(outcome: Outcome) -> SampleResult:
-    failure = outcome.failure
-    if failure is None or failure.kind == "drift":
-        return SampleResult(outcome.sample.label, None, "", outcome.differences)
-    return SampleResult(outcome.sample.label, failure.kind, failure.message, outcome.differences)

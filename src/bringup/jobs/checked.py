@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.pytorch import Fx
+from bringup.backends.pytorch import Fx, require_dynamo
 from bringup.errors import BringupError
 from bringup.jobs.diagnose import diagnose
 from bringup.report.json import write_report
@@ -104,4 +104,5 @@ def checked(
 
     Where one disagrees with eager PyTorch, a diagnosis goes to `output/graph-N`, with a warning.
     """
+    require_dynamo()
     return Checked(backend, Path(output).absolute(), Tolerance(rtol, atol))

@@ -1,9 +1,10 @@
 """What `check`, `diagnose` and `repair` start from: an opened model, its samples and two backends."""
 
+import copy
 import os
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 from bringup.backends.base import Backend
 from bringup.comparison.analysis import GraphAnalysis
@@ -23,6 +24,7 @@ from bringup.values.fit import InputSet
 from bringup.values.given import input_files, open_inputs
 from bringup.workers.pool import Pool
 from bringup.workers.staging import ModelFiles
+from bringup.workers.workspace import Workspace
 
 _PARALLEL_BYTES = 1 << 28  # Of weights. Past this, memory may not hold two probes at once.
 _SIZES_UNUSED = "--dim and --shape size generated inputs only; the given ones keep their shapes."
@@ -37,7 +39,7 @@ class JobContext:
         settings: Settings,
         backends: tuple[Backend, Backend],
         pools: tuple[Pool, Pool],
-        folder: Path,
+        workspace: Workspace,
     ) -> None:
         """The first backend and pool are those under test, and the second the reference's."""
         self._settings, self._tolerance = settings, Tolerance(settings.rtol, settings.atol)
@@ -47,15 +49,28 @@ class JobContext:
         self._given = open_inputs(settings.inputs, opened.model)
         if opened.original and not (self._given or settings.dims or settings.shapes):
             self._given = [InputSet("the example inputs", opened.original.example)]
-        self._files = ModelFiles(folder)
-        limit = TimeLimit(settings.timeout, is_trusted=True)
-        self.reference = BackendRunner(trusted, trusted_pool, self._files, limit, settings.jobs or 2)
+        self._workspace, self._files = workspace, ModelFiles(workspace.folder)
         graph = GraphAnalysis(opened.model, opened.dialect)
-        self.source = SampleSource(graph, self.reference, settings.dims, settings.shapes)
+        self.source = SampleSource(
+            graph, self._trusting(trusted, trusted_pool), settings.dims, settings.shapes
+        )
         self.labels = opened.label, self.backend.label, trusted.label
         self.files = [*opened.files, *input_files(settings.inputs)]
         self.notes = list(opened.notes)
         self.not_compared: list[NotCompared] = []
+
+    @property
+    def reference(self) -> BackendRunner:
+        return self.source.reference
+
+    def with_reference(self, backend: Backend) -> Self:
+        made, pool = copy.copy(self), self._workspace.start(backend, limited=False)
+        made.source = replace(self.source, reference=self._trusting(backend, pool))
+        return made
+
+    def _trusting(self, backend: Backend, pool: Pool) -> BackendRunner:
+        limit = TimeLimit(self._settings.timeout, is_trusted=True)
+        return BackendRunner(backend, pool, self._files, limit, self._settings.jobs or 2)
 
     def prepare(self) -> ModelCheck:
         settings, graph, original = self._settings, self.source.graph, self._opened.original

@@ -58,17 +58,21 @@ def diagnose(
         findings = diagnoser.findings if diagnoser else Findings()
         if stop and finished:
             findings.doubts.append(str(stop))
+        unfinished = diagnoser.save_unfinished() if diagnoser else None
+        if diagnoser and not finished:
+            findings.notes.insert(0, diagnoser.how_to_resume(unfinished))
         result = Diagnosis(
             findings.verdict(finished),
             *job.labels,
             faults=tuple(findings.faults.values()),
             drift=findings.drift,
             finished=finished,
-            unfinished=diagnoser.save_unfinished() if diagnoser else None,
+            unfinished=unfinished,
             doubts=tuple(dict.fromkeys(findings.doubts)),
             probes=diagnoser.probes if diagnoser else 0,
             seconds=time.monotonic() - started,
             cached_probes=diagnoser.cached_probes if diagnoser else 0,
+            samples=findings.first_check.results if findings.first_check else (),
             **job.caveats(findings.first_check, findings.notes),
         )
         write_report(folder.path, result, "diagnosis")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from bringup.backends.base import Backend
 from bringup.backends.registry import BackendSpec
+from bringup.deployment.split import Split
 from bringup.errors import DeviceError, OutOfTimeError, UndecidedError, UsageError
 from bringup.formats.sources import ModelSource
 from bringup.jobs.options import Options, Settings, listed
@@ -32,11 +33,13 @@ def repair(
     *,
     rules: RuleSpec | Sequence[RuleSpec] = (),
     on_progress: Callable[[Progress], None] | None = None,
+    trust_reference: bool = False,
     **options: Unpack[Options],
 ) -> Repair:
     """Write under `output` a model that the backend gets right, with a report and each fault's reproducer.
 
     `rules` are tried before the library's, and take the forms that `rewrite` does.
+    The nodes of a disputed fault are left as they are, unless `trust_reference` is set.
     Raises BringupError on bad input. No result is written unless it passed the proof.
     """
     started, settings = time.monotonic(), Settings(**options)
@@ -46,7 +49,7 @@ def repair(
     with start_job(model, host, settings) as job:
         from bringup.rules.library import find_rules, rule_files
         from bringup.workarounds.folder import claim_repair, write_repair
-        from bringup.workarounds.loop import RepairRequest, repair_model
+        from bringup.workarounds.loop import DisputedError, RepairRequest, repair_model
         from bringup.workarounds.rewrites import to_fixed_dims
         from bringup.workarounds.samples import ProofSamples
         from bringup.workarounds.state import RepairState
@@ -59,18 +62,29 @@ def repair(
         fallback = job.reference.backend if is_harmless(job.labels[2]) else open_backend("reference")
         fixing = to_fixed_dims(settings.dims, settings.shapes) if settings.dims or settings.shapes else None
         state = proved = workload = stop = None
+        disputed: list[str] = []
+        request = RepairRequest(
+            folder.path, own_rules, fixing, settings.cache, lambda node: trust_reference or node in disputed
+        )
+        reference, tested, probes = job.reference.backend, job.backend, 0
         try:
-            check = job.prepare()
-            folder.clear()  # Not before now: bad input must not cost the results of an earlier run.
-            state = RepairState(
-                job.oracle(check),
-                lambda setup: open_backend(setup.backend(host, fallback), settings.device),
-                on_progress or (lambda _: None),
-            )
-            samples = ProofSamples(job.source, check.samples, settings.seed)
-            proved, workload = repair_model(
-                state, samples, RepairRequest(folder.path, own_rules, fixing, settings.cache)
-            )
+            while proved is None:
+                check = job.prepare()
+                folder.clear()  # Not before now: bad input must not cost the results of an earlier run.
+                probes += state.oracle.runner.probes if state else 0
+                state = RepairState(
+                    job.oracle(check),
+                    lambda setup: open_backend(setup.backend(host, fallback), settings.device),
+                    on_progress or (lambda _: None),
+                    faults=state.faults if state else [],
+                )
+                try:
+                    proved, workload = repair_model(
+                        state, ProofSamples(job.source, check.samples, settings.seed), request
+                    )
+                except DisputedError as error:
+                    disputed += error.nodes
+                    job = job.with_reference(Split(reference, nodes=dict.fromkeys(disputed, tested)))
         except DeviceError:
             raise
         except UndecidedError as error:
@@ -94,8 +108,9 @@ def repair(
             workload=workload,
             message=str(stop or ""),
             finished=not isinstance(stop, OutOfTimeError),
-            probes=state.oracle.runner.probes if state else 0,
+            probes=probes + (state.oracle.runner.probes if state else 0),
             seconds=time.monotonic() - started,
+            disputed_nodes=tuple(dict.fromkeys(disputed)),
             **job.caveats(proved.comparison if proved else None, state.notes if state else ()),
         )
         write_report(folder.path, result, "repair")

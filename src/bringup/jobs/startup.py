@@ -59,4 +59,4 @@ def start_job(source: ModelSource, backend: BackendSpec | None, settings: Settin
         import_onnx_ir()
         from bringup.jobs.context import JobContext
 
-        yield JobContext(source, settings, (tested, trusted), pools, workspace.folder)
+        yield JobContext(source, settings, (tested, trusted), pools, workspace)

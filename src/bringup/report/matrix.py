@@ -130,6 +130,10 @@ def print_sweep(result: Sweep, folder: Path) -> None:
     screen.notes(
         list(dict.fromkeys(shorten(cell.message, 200) for cell in cells if cell.verdict == "error")), 3
     )
+    if result.resumed:
+        screen.line(
+            f"Reused {count(result.resumed, 'result')} of a stopped sweep, whose files are unchanged."
+        )
     if not result.finished:
         screen.line(("Unfinished. Run the same command again to resume.", "yellow"))
     screen.line(f"Report: {short_path(folder / PAGE)}, with {REPORT}, report.csv and junit.xml", wrap=False)

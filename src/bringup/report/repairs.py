@@ -17,9 +17,16 @@ def print_repair(result: Repair, folder: Path) -> None:
         "unchanged": f"{result.backend} needs no repair",
         "failed": f"no repair for {result.backend}" if result.finished else "stopped before a repair",
     }[result.verdict]
+    if result.result and result.disputed_nodes:
+        left = count(len(result.disputed_nodes), "disputed node")
+        sentence = f"{result.backend} agrees with {result.reference}, apart from {left}"
     screen.headline(
         result.verdict, f"{sentence} ({count(result.probes, 'probe')}, {duration(result.seconds)})"
     )
+    if result.disputed_nodes:
+        said = next(fault.who_says_what for fault in result.faults if fault.disputed)
+        left = f"Left alone: {listing(result.disputed_nodes, 4)}. To repair that too, give --trust-reference."
+        screen.line((screen.fit(f"{said} {left}", 2, 4), "yellow"), indent=2)
     if result.message:
         screen.line(screen.fit(result.message, 2, 5), indent=2)
     for title, text in _rows(result):

@@ -1,17 +1,19 @@
 """The results of `check` and `diagnose` on a terminal. Each fits on one screen."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 from bringup.report.console import Screen, duration, short_path
 from bringup.report.html import PAGE
 from bringup.results.differences import Difference, show
-from bringup.results.verdicts import CheckResult, Diagnosis, Drift, Fault
+from bringup.results.verdicts import CheckResult, Diagnosis, Drift, Fault, SampleResult
 from bringup.text import count, listing, shorten, shorten_start
 
 _FULL_FAULTS = 3
 _BRIEF_FAULTS = 12
 _OUTPUTS = 4
+_SIZES = 4
 
 
 def print_check(result: CheckResult) -> None:
@@ -25,6 +27,7 @@ def print_check(result: CheckResult) -> None:
         screen.headline("undecided", f"{result.backend} could not be compared with {result.reference}")
     else:
         screen.headline("pass", f"{result.backend} agrees with {result.reference} on {total}")
+        _print_tried(screen, result.samples)
     shown = max(
         failing or result.samples, key=lambda sample: max((d.max_error for d in sample.outputs), default=0)
     )
@@ -49,6 +52,18 @@ def print_check(result: CheckResult) -> None:
         screen.line("To find the nodes at fault, or to tell a fault from drift, run bringup diagnose.")
 
 
+def _print_tried(screen: Screen, samples: Sequence[SampleResult]) -> None:
+    """A pass holds only for these, so a user must see whether their own sizes were among them."""
+    by_sizes = defaultdict(list)
+    for sample in samples:
+        inputs = (f"{shorten(name, 24)} {list(shape)}" for name, shape in sample.shapes.items())
+        by_sizes[listing(inputs, 3) or "no tensors"].append(sample.label)
+    for sizes, labels in list(by_sizes.items())[:_SIZES]:
+        screen.line(screen.fit(f"Tried {sizes} ({count(len(labels), 'sample')})", 2, 2), indent=2)
+    if len(by_sizes) > _SIZES:
+        screen.line(f"And {count(len(by_sizes) - _SIZES, 'more size')}: see --json.", indent=2)
+
+
 def _print_output(screen: Screen, entry: Difference) -> None:
     name = (shorten(entry.output, 40), "bold")
     if entry.kind == "wrong-shape":
@@ -66,9 +81,11 @@ def _print_output(screen: Screen, entry: Difference) -> None:
 
 def print_diagnosis(result: Diagnosis, folder: Path) -> None:
     screen = Screen()
+    disputed = sum(fault.disputed for fault in result.faults)
     sentence = {
-        "pass": f"{result.backend} agrees with {result.reference}",
-        "fault": f"{count(len(result.faults), 'fault')} in {result.backend}",
+        "pass": f"{result.backend} agrees with {result.reference} on {count(len(result.samples), 'sample')}",
+        "fault": f"{count(len(result.faults), 'fault')} in {result.backend}"
+        + (f", {disputed} disputed" if disputed else ""),
         "drift": f"{result.backend} differs by rounding that grows; no node is at fault",
         "undecided": "no node can be blamed" if result.finished else "stopped before a verdict",
     }[result.verdict]
@@ -76,6 +93,13 @@ def print_diagnosis(result: Diagnosis, folder: Path) -> None:
         f", {result.cached_probes} cached" if result.cached_probes else ""
     )
     screen.headline(result.verdict, f"{sentence} ({probes}, {duration(result.seconds)})")
+    failing = next((sample for sample in result.samples if sample.kind), None)
+    if result.verdict == "pass":
+        _print_tried(screen, result.samples)
+    elif failing and not (result.finished or result.faults):
+        screen.line(
+            screen.fit(f"The model fails on {failing.label}: {failing.kind}. {failing.message}", 0, 3)
+        )
     brief = len(result.faults) > _FULL_FAULTS
     for number, fault in enumerate(result.faults[:_BRIEF_FAULTS], 1):
         (_print_brief if brief else _print_fault)(screen, number, fault)
@@ -103,23 +127,25 @@ def _operators(fault: Fault) -> str:
 
 
 def _kind(fault: Fault) -> str:
-    return f"{fault.kind} (flaky)" if fault.flaky else fault.kind
+    return fault.kind + " (flaky)" * fault.flaky + " (disputed)" * fault.disputed
 
 
 def _print_fault(screen: Screen, number: int, fault: Fault) -> None:
     more = f", also at {count(len(fault.also_at), 'other place')}" if fault.also_at else ""
     screen.line(f"{number:>2}. ", (_operators(fault), "bold"), ": ", (_kind(fault), "red"), more)
+    if fault.disputed:
+        screen.line((screen.fit(fault.who_says_what, 4, 2), "yellow"), indent=4)
     screen.line(screen.fit(f"at {listing(fault.nodes, 9)}", 4), indent=4)
     for origin in list({origin.source: origin for origin in fault.origins}.values())[:2]:
         where = short_path(Path((origin.source or "").rpartition("-packages/")[2] or "?"))
         screen.line(where, f" in {origin.module}" if origin.module else "", indent=4, wrap=False)
         if origin.code:
             screen.line((screen.fit(origin.code, 6), "bold"), indent=6)
-    screen.line(screen.fit(fault.message, 4, 2), indent=4)
+    screen.line(screen.fit(f"{fault.message} (on {fault.sample})", 4, 2), indent=4)
     if fault.passes:
-        screen.line(
-            screen.fit(f"{'cured without' if fault.cured_by else 'in'} {listing(fault.passes)}", 4), indent=4
-        )
+        passes = listing(fault.passes)
+        blame = f"cured without {passes}: -b {fault.cured_by}" if fault.cured_by else f"in {passes}"
+        screen.line(screen.fit(blame, 4, 2), indent=4)
     screen.line((short_path(fault.reproducer), "cyan"), indent=4, wrap=False)
 
 

@@ -66,3 +66,5 @@ class Repair:
     seconds: float
     notes: tuple[str, ...]
     not_compared: tuple[NotCompared, ...] = ()
+    # Nodes of disputed faults. They are left alone, and the proof takes the backend's word for them.
+    disputed_nodes: tuple[str, ...] = ()

@@ -1,5 +1,6 @@
 """What `check` and `diagnose` return."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +17,7 @@ class SampleResult:
     kind: Kind | None
     message: str
     outputs: tuple[Difference, ...]
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict, hash=False)  # Of the inputs.
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,20 @@ class Evidence:
 
 
 @dataclass(frozen=True)
+class Opinion:
+    """What an independent implementation gives for a fault's reproducer."""
+
+    name: str
+    sides_with: Literal["reference", "backend", "neither"] | None  # None if it cannot run it.
+
+    def __str__(self) -> str:
+        if self.sides_with is None:
+            return f"{self.name} cannot run it"
+        side = "neither" if self.sides_with == "neither" else f"the {self.sides_with}"
+        return f"{self.name} agrees with {side}"
+
+
+@dataclass(frozen=True)
 class Fault:
     kind: Kind
     nodes: tuple[str, ...]  # Names in the user's model.
@@ -77,6 +93,22 @@ class Fault:
     origins: tuple[Origin, ...] = ()
     probes_to_locate: int = 0  # How many probes the whole diagnosis had made when these nodes were known.
     evidence: Evidence | None = field(default=None, repr=False, compare=False)
+    sample: str = ""  # The label of the inputs that showed it.
+    disputed: bool = (
+        False  # An independent implementation sides with the backend: the reference may be wrong.
+    )
+    opinions: tuple[Opinion, ...] = ()
+
+    @property
+    def who_says_what(self) -> str:
+        return who_says_what(self.opinions)
+
+
+def who_says_what(opinions: Sequence[Opinion]) -> str:
+    said = "; ".join(map(str, opinions))
+    if any(opinion.sides_with == "backend" for opinion in opinions):
+        return f"Disputed: {said}, so the reference may be the one that is wrong."
+    return said and f"Second opinion: {said}."
 
 
 @dataclass(frozen=True)
@@ -120,6 +152,7 @@ class Diagnosis:
     notes: tuple[str, ...]
     cached_probes: int = 0
     not_compared: tuple[NotCompared, ...] = ()
+    samples: tuple[SampleResult, ...] = ()  # How the whole model did, as in `check`.
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,10 @@ class Failure:
         return self.kind in ("wrong-value", "wrong-shape")
 
     @property
+    def site(self) -> str:
+        return self.signature.partition("|")[0]
+
+    @property
     def words(self) -> str:
         """The signature without its site: what the message says, and not where it was raised."""
         return self.signature.partition("|")[2]

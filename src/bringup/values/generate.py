@@ -11,12 +11,13 @@ import numpy as np
 import onnx_ir as ir
 
 from bringup.errors import InputError
-from bringup.graph.operators import Trait, has_trait
+from bringup.graph.operators import MAX_SETTING_SIZE, Trait, has_trait
 from bringup.graph.shapes import Inferred, infer
 from bringup.graph.walk import constant_of, name_of, real_inputs
 from bringup.text import printable, quote, tensor_type
 from bringup.values.arrays import Array, Value, is_float, is_text
 from bringup.values.fit import InputSet
+from bringup.values.settings import setting_for
 from bringup.values.sizes import Shapes, candidate_shapes
 
 MAX_ELEMENTS = 2**31
@@ -39,7 +40,7 @@ class InputGenerator:
         for value in self._inputs:
             if value.dtype is None:
                 raise InputError(f"The input {quote(value.name)} is not a tensor. Give it from Python.")
-        inferred = functools.cache(lambda: infer(model))
+        self._inferred = inferred = functools.cache(lambda: infer(model))
         self._roles = {name_of(value): _role(value, inferred) for value in self._inputs}
 
     def recipes(self) -> Iterator[tuple[Shapes, bool]]:
@@ -60,6 +61,11 @@ class InputGenerator:
             assert value.dtype is not None
             dtype = value.dtype.numpy()
             array, how = _values(random, dtype, shapes[name], self._roles[name], small_positive, longest)
+            is_small = (
+                self._roles[name].kind == "any" and dtype.kind == "i" and np.size(array) <= MAX_SETTING_SIZE
+            )
+            if is_small and (setting := setting_for(value, np.size(array), self._inferred())):
+                array, how = np.reshape(setting, shapes[name]), f"as the setting {list(setting)}"
             array = np.asarray(array).astype(dtype)
             feeds[name] = [array, array.copy()] if isinstance(value.type, ir.SequenceType) else array
             chosen.append(f"{printable(name)} {tensor_type(dtype, array.shape)} {how}")

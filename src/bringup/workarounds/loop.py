@@ -1,6 +1,6 @@
 """The course of a repair: prove, diagnose what is still wrong, work around it, and prove again."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ from bringup.comparison.outputs import is_swamped
 from bringup.comparison.samples import Sample
 from bringup.diagnosis.controls import calibrate
 from bringup.errors import UndecidedError
-from bringup.graph.walk import operations, opset_of
+from bringup.graph.walk import name_of, operations, opset_of
 from bringup.results.repairs import Proof, Workload
 from bringup.results.verdicts import Fault
 from bringup.rules.rule import Rule
@@ -44,6 +44,14 @@ class StuckError(UndecidedError):
         super().__init__(why + seen)
 
 
+class DisputedError(Exception):
+    """The reference may be the one that is wrong at these nodes, so the repair must start again without it."""
+
+    def __init__(self, nodes: Collection[str]) -> None:
+        super().__init__()
+        self.nodes = nodes
+
+
 @dataclass(frozen=True)
 class Proved:
     candidate: Candidate
@@ -57,6 +65,7 @@ class RepairRequest:
     rules: Sequence[Rule]  # The user's own.
     fixing: Workaround | None  # Fixes the dimensions that the user pinned, if there are any.
     use_cache: bool
+    is_trusted: Callable[[str], bool]  # Whether the reference's word settles a dispute about a node.
 
 
 def repair_model(
@@ -177,6 +186,7 @@ class _RepairLoop:
         diagnosis = diagnose_candidate(
             self._state, candidate, outcome, folder, use_cache=self._request.use_cache
         )
+        self._stop_if_disputed(diagnosis.faults)
         if diagnosis.faults:
             return self._worked_around(candidate, outcome, diagnosis)
         if may_be_precision:
@@ -185,6 +195,13 @@ class _RepairLoop:
             return None
         self._state.notes.extend(diagnosis.doubts)
         return self._with_fixed_dims(candidate) or self._by_regions(candidate, outcome, ())
+
+    def _stop_if_disputed(self, faults: Sequence[Fault]) -> None:
+        """Nodes that a rewrite made are not the user's, and can be worked around whoever is right."""
+        own = set(map(name_of, self._state.oracle.graph.nodes))
+        places = [place for fault in faults if fault.disputed for place in (fault.nodes, *fault.also_at)]
+        if nodes := [n for place in places for n in place if n in own and not self._request.is_trusted(n)]:
+            raise DisputedError(nodes)
 
     def _worked_around(self, before: Candidate, outcome: Outcome, diagnosis: CandidateDiagnosis) -> Candidate:
         applier, candidate = self._applier, before

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -20,10 +20,12 @@ import cloudpickle
 from bringup.backends.base import NO_TELEMETRY, Backend
 from bringup.errors import BackendError, DeviceError, OutOfTimeError, SetupError, UsageError
 from bringup.workers import posix
+from bringup.workers.clock import Clock
 from bringup.workers.messages import OUT_OF_MEMORY, DeviceWait, Reply, Request, RunFailure, receive, send
 
 _START_SECONDS = 300
 _POLL_SECONDS = 0.5
+_LEAST_POLL_SECONDS = 0.05  # CPU time is counted in ticks of 0.01 s.
 
 
 @dataclass
@@ -56,25 +58,29 @@ class Pool:
         )
         self._control.send(([os.path.abspath(entry) for entry in sys.path], pickled, memory, prepare))
 
-    def call(self, request: Request, timeout: float = math.inf, *, fresh: bool = False) -> Reply:
+    def call(
+        self, request: Request, timeout: float = math.inf, *, fresh: bool = False, by_cpu: bool = False
+    ) -> Reply:
         """Answer a request within `timeout` seconds; with `fresh`, in a process that has done nothing yet.
 
+        With `by_cpu`, time in which the worker only waits for a CPU does not count, here or in the reply.
         Time spent on a device has a limit of its own, and past that this raises DeviceError.
         """
         if time.monotonic() >= self._deadline:
             raise OutOfTimeError("The budget is spent.")
-        worker, start = self._take(fresh), time.monotonic()
+        worker = self._take(fresh)
+        clock = Clock(worker.pid if by_cpu else None)
         try:
             os.truncate(worker.log, 0)
             send(worker.channel, (request, timeout), self._folder)
-            if (reply := self._reply(worker, timeout)) is None:
+            if (reply := self._reply(worker, timeout, clock)) is None:
                 self._end(worker)
                 return Reply(failure=RunFailure("hang", f"No result within {timeout:.3g} s"), seconds=timeout)
         except (EOFError, ConnectionError):
             failure = _death(self._end(worker), _tail(worker.log))
             if worker.used:  # An earlier model may have damaged it, so only a death in a new one counts.
-                return self.call(request, timeout, fresh=True)
-            return Reply(failure=failure, seconds=time.monotonic() - start)
+                return self.call(request, timeout, fresh=True, by_cpu=by_cpu)
+            return Reply(failure=failure, seconds=clock.seconds)
         except (OutOfTimeError, SetupError):
             self._end(worker)
             raise
@@ -85,7 +91,7 @@ class Pool:
             self._end(worker)
         else:
             self._idle.append(worker)
-        return reply
+        return replace(reply, seconds=max(0.0, reply.seconds - clock.lost))
 
     def close(self) -> None:
         if self._ready:
@@ -98,13 +104,15 @@ class Pool:
         for connection in (self._control, *(worker.channel for worker in self._idle)):
             connection.close()
 
-    def _reply(self, worker: _Worker, timeout: float) -> Any:
+    def _reply(self, worker: _Worker, timeout: float, clock: Clock) -> Any:
         """Return what a worker answers, or None if it takes too long. A wait for a device does not count."""
         wait = DeviceWait("")
         while True:
-            start = time.monotonic()
+            start = clock.seconds
             try:
-                answered = self._wait(worker.channel, wait.seconds if wait.device else timeout, worker.pid)
+                answered = self._wait(
+                    worker.channel, wait.seconds if wait.device else timeout, worker.pid, clock
+                )
                 message = receive(worker.channel) if answered else None
             except (EOFError, ConnectionError):
                 if not wait.device:
@@ -116,7 +124,7 @@ class Pool:
                 raise message
             if not isinstance(message, DeviceWait):
                 return message
-            timeout -= 0 if wait.device else time.monotonic() - start
+            timeout -= 0 if wait.device else clock.seconds - start
             wait = message
 
     def _take(self, fresh: bool) -> _Worker:
@@ -138,7 +146,11 @@ class Pool:
 
     def _started(self, connection: Connection, log: Path, pid: int | None) -> None:
         try:
-            problem = "timed out" if not self._wait(connection, _START_SECONDS, pid) else connection.recv()
+            problem = (
+                "timed out"
+                if not self._wait(connection, _START_SECONDS, pid, Clock(pid))
+                else connection.recv()
+            )
         except (EOFError, ConnectionError):
             last = _tail(log).strip().splitlines()[-1:] or ["its process died"]
             problem = f"{self._title} does not start: {last[0]}"
@@ -147,16 +159,17 @@ class Pool:
         if problem:
             raise BackendError(problem)
 
-    def _wait(self, connection: Connection, timeout: float, pid: int | None) -> bool:
-        end = time.monotonic() + timeout
-        while (left := min(end, self._deadline) - time.monotonic()) > 0:
-            if connection.poll(min(left, _POLL_SECONDS)):
+    def _wait(self, connection: Connection, timeout: float, pid: int | None, clock: Clock) -> bool:
+        end = clock.seconds + timeout
+        while (left := end - clock.seconds) > 0:
+            if (budget := self._deadline - time.monotonic()) <= 0:
+                raise OutOfTimeError("The budget is spent.")
+            if connection.poll(min(max(left, _LEAST_POLL_SECONDS), budget, _POLL_SECONDS)):
                 return True
+            clock.look()
             # A dead worker's connection stays open while a process that it forked lives.
             if pid is not None and self._ask("exited", pid) and not connection.poll():
                 raise EOFError
-        if self._deadline < end:
-            raise OutOfTimeError("The budget is spent.")
         return connection.poll()
 
     def _ask(self, verb: str, pid: int) -> Any:

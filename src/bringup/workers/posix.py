@@ -99,6 +99,23 @@ def end_orphans() -> None:
                 os.waitpid(pid, 0)
 
 
+def activity(pid: int) -> tuple[float, bool]:
+    """Return the CPU seconds of a process and all that it started, and whether one of them wants a CPU."""
+    ticks, is_runnable, pending = 0, False, [str(pid)]
+
+    def fields(folder: Path) -> list[str]:
+        return (folder / "stat").read_text(errors="replace").rpartition(")")[2].split()
+
+    while pending:
+        process = Path("/proc", pending.pop())
+        with suppress(OSError):  # It has ended, or the system has no /proc.
+            ticks += sum(map(int, fields(process)[11:15]))  # Its own time, and its ended children's.
+            for thread in (process / "task").iterdir():
+                is_runnable |= fields(thread)[0] == "R"
+                pending += (thread / "children").read_text().split()
+    return ticks / os.sysconf("SC_CLK_TCK"), is_runnable
+
+
 def limit_memory(size: int) -> None:
     # Unlike the address space, this leaves out mapped files and the ranges that drivers reserve.
     hard = resource.getrlimit(resource.RLIMIT_DATA)[1]

@@ -1,8 +1,10 @@
 """The dialect of every model but an FX graph."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from bringup.formats.dialect import Dialect, ScriptPlan
@@ -10,8 +12,10 @@ from bringup.formats.onnx import noise
 from bringup.formats.onnx.script import onnx_script
 from bringup.graph import flow
 from bringup.graph.save import MAX_INLINE_BYTES, save, to_text, weight_bytes
+from bringup.graph.walk import name_of
+from bringup.ort_corrections import corrected
 from bringup.output import write_text
-from bringup.values.arrays import Array, Feeds
+from bringup.values.arrays import Array, Feeds, Value
 from bringup.values.case import Case
 
 _PORTABLE = frozenset(
@@ -35,16 +39,41 @@ class OnnxDialect(Dialect):
     ) -> Iterator[tuple[ir.Model, list[Feeds]]]:
         return noise.noisy_variants(case, rounding, runs)
 
-    def control(self, operators: Sequence[str], feeds: Mapping[str, Array]) -> ir.Model:
+    def control(self, operators: Mapping[str, str], feeds: Mapping[str, Array]) -> ir.Model:
         inputs = [
             ir.val(name, ir.DataType.from_numpy(array.dtype), ir.Shape(array.shape))
             for name, array in feeds.items()
         ]
-        outputs = [ir.val(f"y{at}", inputs[0].dtype, inputs[0].shape) for at in range(len(operators))]
-        pairs = zip(operators, outputs, strict=True)
+        outputs = [ir.val(name, inputs[0].dtype, inputs[0].shape) for name in operators]
+        pairs = zip(operators.values(), outputs, strict=True)
         nodes = [ir.node(op, inputs, outputs=[value], name=f"control_{op}") for op, value in pairs]
         graph = ir.Graph(inputs, outputs, nodes=nodes, name="control", opset_imports={"": 17})
         return ir.Model(graph, ir_version=8)
+
+    def through_float32(self, case: Case, dtypes: Container[ir.DataType]) -> Case:
+        graph, feeds, expected = case.model.graph, dict(case.feeds), dict(case.expected)
+
+        def outer(value: ir.Value, arrays: dict[str, Value]) -> ir.Value:
+            name, value.name = name_of(value), f"{value.name}/inside"
+            arrays[name] = arrays[name].astype(np.float32)
+            return ir.val(name, ir.DataType.FLOAT, value.shape)
+
+        for at, value in enumerate(graph.inputs):
+            if isinstance(feeds.get(name_of(value)), np.ndarray) and value.dtype and value.dtype in dtypes:
+                graph.inputs[at] = given = outer(value, feeds)
+                inner = ir.val(name_of(value), value.dtype, value.shape)
+                graph.insert_before(
+                    graph[0], ir.node("Cast", [given], {"to": int(value.dtype)}, outputs=[inner])
+                )
+                value.replace_all_uses_with(inner)
+        for at, value in enumerate(graph.outputs):
+            if isinstance(expected[name_of(value)], np.ndarray) and value.dtype in dtypes:
+                cast = ir.node(
+                    "Cast", [value], {"to": int(ir.DataType.FLOAT)}, outputs=[outer(value, expected)]
+                )
+                graph.append(cast)
+                graph.outputs[at] = cast.outputs[0]
+        return replace(case, feeds=feeds, expected=expected)
 
     def identity(self, value: ir.Value, output: ir.Value) -> ir.Node | None:
         return ir.node("Identity", [value], outputs=[output])
@@ -54,6 +83,8 @@ class OnnxDialect(Dialect):
 
     def write_reproducer(self, folder: Path, case: Case, plan: ScriptPlan) -> None:
         save(case.model, folder / "model.onnx", external_data=weight_bytes(case.model) > MAX_INLINE_BYTES)
+        if corrected((folder / "model.onnx").read_bytes()):  # The script's plain ONNX Runtime may be wrong.
+            plan = replace(plan, has_default_reference=False)
         write_text(folder / "repro.py", onnx_script(case, plan))
 
 

@@ -14,8 +14,8 @@ import onnx_ir as ir
 
 from bringup.graph.copy import copy_model
 from bringup.graph.operators import Trait, has_trait
-from bringup.graph.walk import is_constant, name_of, subgraphs
-from bringup.values.arrays import Feeds, epsilon
+from bringup.graph.walk import constant_of, is_constant, name_of, subgraphs
+from bringup.values.arrays import Feeds, epsilon, widen
 from bringup.values.case import Case, ValueFacts
 from bringup.values.noise import noise_sizes
 
@@ -43,7 +43,7 @@ class _Injector:
     def __init__(self, case: Case, rounding: float, table: ir.Value | None) -> None:
         self._known = dict(case.facts)
         self._known |= {name: case.facts[own] for name, own in case.sources.items() if own in case.facts}
-        self._rounding = rounding
+        self._feeds, self._rounding = case.feeds, rounding
         self._table = table
         self._numbers = itertools.count(1)
 
@@ -57,7 +57,7 @@ class _Injector:
             terms = self._terms(node)
             for index in self._inexact_inputs(node):
                 value = node.inputs[index]
-                if value is not None and (made := self._shake(value, terms, False)):
+                if value is not None and (made := self._shake(value, terms, False, self._exact_step(node))):
                     graph.insert_before(node, made)
                     node.replace_input_with(index, made[-1].outputs[0])
             for value in node.outputs:
@@ -73,6 +73,18 @@ class _Injector:
             i for i, value in enumerate(node.inputs) if i and value is not None and not is_constant(value)
         ]
         return [0, *(later if node.domain or node.op_type in ("Sum", "Mean") else ())] if node.inputs else []
+
+    def _exact_step(self, node: ir.Node) -> float:
+        """Return half of a quantiser's scale if that is a power of two, and otherwise 0.
+
+        However a backend divides by such a scale, multiples of its half come out exact, ties among them.
+        """
+        if node.op_type != "QuantizeLinear" or self._rounding or node.inputs[1] is None:
+            return 0.0
+        tensor = constant_of(node.inputs[1])
+        given = self._feeds.get(name_of(node.inputs[1]), 0) if tensor is None else tensor.numpy()
+        scales = np.abs(widen(np.asarray(given)))
+        return float(scales.min()) / 2 if scales.size and (np.frexp(scales)[0] == 0.5).all() else 0.0
 
     def _shake_output(self, graph: ir.Graph, node: ir.Node, value: ir.Value, terms: int) -> None:
         if has_trait(node.op_type, Trait.EXACT) or (
@@ -95,8 +107,11 @@ class _Injector:
                 if output is value:
                     graph.outputs[index] = shaken
 
-    def _shake(self, value: ir.Value, terms: int, absolute: bool) -> list[ir.Node]:
-        """Return nodes that multiply a value by nearly 1, and maybe add nearly 0."""
+    def _shake(self, value: ir.Value, terms: int, absolute: bool, exact_step: float = 0.0) -> list[ir.Node]:
+        """Return nodes that multiply a value by nearly 1, and maybe add nearly 0.
+
+        Elements that are multiples of `exact_step` stay as they are.
+        """
         facts = self._facts(value)
         if facts.dtype not in _FLOATS:
             return []
@@ -126,6 +141,9 @@ class _Injector:
         result = add("Mul", wide, uniform(1 - size, 1.0 if facts.extreme else 1 + size))
         if absolute:
             result = add("Add", result, uniform(-bound, bound))
+        if exact_step:
+            steps = add("Div", wide, number(exact_step, np.float32 if is_short else facts.dtype.numpy()))
+            result = add("Where", add("Less", add("Floor", steps), steps), result, wide)
         if is_short:
             add("Cast", result, to=int(facts.dtype))
         return nodes

@@ -5,7 +5,9 @@ recording, shrinking and the search are the same code for both, and workers rebu
 """
 
 DOMAIN = "bringup.fx"
-# Keys of metadata: of a node, of a value, and of a model.
+EFFECTS = "Effects"  # A last node that is no call. Its outputs are the rest of what `call_twice` returns.
+# Keys of metadata.
+IN_PLACE = "bringup.in_place"  # If present, calls write to their inputs as they did in the program.
 RANDOM = "bringup.random"
 LAYOUT = "bringup.layout"
 NOISE = "bringup.noise"  # If present, eager PyTorch adds noise. It holds the backend's `rounding`.

@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 from torch import fx
 
-from bringup.formats.pytorch import LAYOUT
+from bringup.formats.pytorch import EFFECTS, IN_PLACE, LAYOUT
 from bringup.formats.pytorch.calls import Slot, unpack
 from bringup.formats.pytorch.tensors import from_numpy
 from bringup.graph.origins import SCOPES, STACK_TRACE
@@ -47,8 +47,10 @@ class _Decoder:
             node = self._nodes[value] = self._graph.placeholder(f"_{identifier(name_of(value))}"[1:])
             node.target = node.name
         for call in self._model.graph:
-            self._call(call)
-        self._graph.output(tuple(self._read(value) for value in self._model.graph.outputs))
+            if call.op_type != EFFECTS:
+                self._call(call)
+        returned = (v for v in self._model.graph.outputs if v in self._nodes or v.const_value is not None)
+        self._graph.output(tuple(map(self._read, returned)))
         return fx.GraphModule(self._root, self._graph, "Repro")
 
     def _read(self, value: ir.Value | None) -> fx.Node:
@@ -70,7 +72,7 @@ class _Decoder:
 
     def _call(self, node: ir.Node) -> None:
         call, inputs = unpack(node), [self._read(value) for value in node.inputs]
-        for index in call.mutates:
+        for index in () if IN_PLACE in self._model.metadata_props else call.mutates:
             value = node.inputs[index]
             assert value is not None
             # A cut can make others read what only this call read in the whole program.

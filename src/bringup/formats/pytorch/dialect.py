@@ -1,14 +1,17 @@
 """The dialect of FX graphs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import onnx_ir as ir
+import torch
 
 from bringup.formats.dialect import Dialect, ScriptPlan
-from bringup.formats.pytorch import LAYOUT, NOISE, RANDOM
+from bringup.formats.pytorch import IN_PLACE, LAYOUT, NOISE, RANDOM
+from bringup.formats.pytorch.calls import FxCall, Slot, pack
 from bringup.formats.pytorch.decode import to_graph_module
 from bringup.formats.pytorch.encode import elementwise
+from bringup.formats.pytorch.in_place import with_effects_seen
 from bringup.formats.pytorch.script import forward_of, write_fx
 from bringup.graph.copy import copy_model
 from bringup.graph.origins import SCOPES
@@ -17,7 +20,7 @@ from bringup.values.case import Case
 
 
 class FxDialect(Dialect):
-    kept_metadata = frozenset([LAYOUT, SCOPES])
+    kept_metadata = frozenset([IN_PLACE, LAYOUT, SCOPES])
 
     def is_portable(self, dtype: ir.DataType | None) -> bool:
         return dtype is not None
@@ -35,8 +38,21 @@ class FxDialect(Dialect):
         noisy.metadata_props[NOISE] = repr(rounding)
         yield noisy, [case.feeds] * runs
 
-    def control(self, operators: Sequence[str], feeds: Mapping[str, Array]) -> ir.Model:
-        return elementwise([op.lower().replace("identity", "clone") for op in operators], feeds)
+    def control(self, operators: Mapping[str, str], feeds: Mapping[str, Array]) -> ir.Model:
+        return elementwise(
+            {name: op.lower().replace("identity", "clone") for name, op in operators.items()}, feeds
+        )
+
+    def has_effects(self, model: ir.Model) -> bool:
+        return IN_PLACE in model.metadata_props
+
+    def make_plain_reader(self, node: ir.Node, index: int) -> bool:
+        target = torch.ops.aten.add.Tensor if "mul" in node.op_type else torch.ops.aten.mul.Tensor
+        node.attributes["call"] = pack(FxCall("call_function", target, (Slot(index), 2), {}), None)
+        return len(node.outputs) == 1
+
+    def with_effects_seen(self, case: Case) -> Case:
+        return with_effects_seen(case)
 
     def identity(self, value: ir.Value, output: ir.Value) -> ir.Node | None:
         return None

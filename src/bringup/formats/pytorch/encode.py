@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import onnx_ir as ir
@@ -23,29 +23,29 @@ def to_model(program: TorchProgram, outputs: list[str]) -> ir.Model:
     own = isinstance(program.module, fx.GraphModule) and program.exported is None
     module: Any = program.module if own else program.export().module()
     with explained(program.label, "cannot be run as an FX graph"), undisturbed(program.module):
-        seen = observe(module, list(_placeholder_values(program, module, own).values()))
+        seen = observe(module, list(placeholder_values(program, module, own).values()))
         if seen.tangled:
             # The functional form says the same with edges alone, at the price of other names.
             module, own = program.export().run_decompositions({}).module(), False
-            seen = observe(module, list(_placeholder_values(program, module, own).values()))
-        given = _placeholder_values(program, module, own)
-        return _Encoder(module, seen, program).model(given, outputs)
+            seen = observe(module, list(placeholder_values(program, module, own).values()))
+        given = placeholder_values(program, module, own)
+        return Encoder(module, seen, program).model(given, outputs)
 
 
-def elementwise(operators: Sequence[str], feeds: Mapping[str, Any]) -> ir.Model:
-    """Return a model that calls each ATen operator on the feeds. The results are `y0`, `y1`..."""
+def elementwise(operators: Mapping[str, str], feeds: Mapping[str, Any]) -> ir.Model:
+    """Return a model with an output of each name, from that ATen operator on the feeds."""
     graph = fx.Graph()
     inputs = tuple(map(graph.placeholder, feeds))
     targets = (
         getattr(getattr(torch.ops.aten, name), "Tensor" if len(feeds) > 1 else "default")
-        for name in operators
+        for name in operators.values()
     )
     graph.output(tuple(graph.call_function(target, inputs) for target in targets))
     program = TorchProgram(fx.GraphModule({}, graph), tuple(map(from_numpy, feeds.values())), {}, "control")
-    return to_model(program, [f"y{at}" for at in range(len(operators))])
+    return to_model(program, list(operators))
 
 
-def _placeholder_values(program: TorchProgram, module: fx.GraphModule, own: bool) -> dict[str, Any]:
+def placeholder_values(program: TorchProgram, module: fx.GraphModule, own: bool) -> dict[str, Any]:
     values = program.inputs()
     if own and type(module.graph._codegen) is fx.graph.CodeGen:
         bound = inspect.signature(module.forward).bind(*program.args, **program.kwargs)
@@ -54,8 +54,9 @@ def _placeholder_values(program: TorchProgram, module: fx.GraphModule, own: bool
     return {name: v.detach().clone() if isinstance(v, torch.Tensor) else v for name, v in values.items()}
 
 
-class _Encoder:
+class Encoder:
     def __init__(self, module: fx.GraphModule, seen: Observed, program: TorchProgram) -> None:
+        self.values: dict[fx.Node, ir.Value] = {}  # What each node's own result became.
         self._module = module
         self._seen = seen
         self._file = program.code_file
@@ -79,7 +80,7 @@ class _Encoder:
         results: list[Any] = []
         fx.node.map_arg(nodes[-1].args, lambda node: results.append(self._meaning[node]))
         results = [v for v in results if isinstance(v, ir.Value) and isinstance(v.type, ir.TensorType)]
-        if not results:
+        if not results and not self._seen.made:
             raise ModelError("The model returns no tensor, so there is nothing to compare.")
         names = output_names if len(output_names) == len(results) else [value.name for value in results]
         for value, name in zip(results, names, strict=True):
@@ -87,6 +88,7 @@ class _Encoder:
                 if value.producer() is not None and name not in given:
                     value.name = name
                 graph.outputs.append(value)
+        self.values = {node: value for node, value in self._meaning.items() if isinstance(value, ir.Value)}
         return ir.Model(graph, ir_version=10)
 
     def _name(self, node: fx.Node, suffix: str = "") -> str:
@@ -105,9 +107,14 @@ class _Encoder:
 
     def _call(self, node: fx.Node) -> None:
         seen, result = self._seen, self._seen.results[node]
-        if not node.users and result is None:  # Assertions and guards.
+        if not node.users and result is None and node not in seen.mutates:  # Assertions and guards.
             return
-        if not _has_tensor(result) and "item" not in str(node.target) and self._is_known(node):
+        if (
+            node not in seen.mutates
+            and not _has_tensor(result)
+            and "item" not in str(node.target)
+            and self._is_known(node)
+        ):
             self._meaning[node] = result  # Sizes are fixed, so arithmetic on them is too.
             return
         sources = [n for n in node.all_input_nodes if isinstance(self._meaning[n], ir.Value)]
@@ -124,7 +131,7 @@ class _Encoder:
             module,
             items=None if items is None else tuple(items),
             mutates=mutates,
-            returns_input=node in seen.replaces and node.target is operator.setitem,
+            returns_input=node in seen.return_nothing,
         )
         if items is None:
             self._meaning[node] = _value(self._name(node), result)
@@ -138,7 +145,7 @@ class _Encoder:
         made_node = ir.Node(DOMAIN, _op_type(call), inputs, attributes, outputs=outputs, name=node.name)
         made_node.metadata_props.update(_metadata(node, node in seen.random))
         self._graph.append(made_node)
-        if node in seen.replaces:
+        if node in seen.replaces and not seen.made:  # With copies of what each call read, no edge is needed.
             self._meaning[seen.replaces[node]] = outputs[0]
 
     def _is_known(self, node: fx.Node) -> bool:

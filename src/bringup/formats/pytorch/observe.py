@@ -25,19 +25,27 @@ class Observed:
     mutates: dict[fx.Node, list[fx.Node]] = field(default_factory=dict)
     # A call that wrote to one input, and returned it or nothing: later readers of it mean the call.
     replaces: dict[fx.Node, fx.Node] = field(default_factory=dict)
+    return_nothing: set[fx.Node] = field(default_factory=set)  # Those of them that returned nothing.
     # Whether something depends on a call by no edge: through a view, or a mode such as autocast.
     tangled: bool = False
     output: Any = None
+    # If asked for: copies of each result as it was made, and of each input that had changed when it was read.
+    made: dict[fx.Node, Any] = field(default_factory=dict)
+    read: dict[tuple[fx.Node, fx.Node], Any] = field(default_factory=dict)
 
 
-def observe(module: fx.GraphModule, inputs: list[Any]) -> Observed:
-    observer = _Observer(module)
+def observe(module: fx.GraphModule, inputs: list[Any], *, copying: bool = False) -> Observed:
+    observer = _Observer(module, copying)
     observer.seen.output = observer.run(*inputs, enable_io_processing=False)
     return observer.seen
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _copy(value: Any) -> Any:
+    return pytree.tree_map_only(torch.Tensor, torch.clone, value)
 
 
 def _facts(tensor: torch.Tensor) -> TensorFacts:
@@ -47,8 +55,10 @@ def _facts(tensor: torch.Tensor) -> TensorFacts:
 
 
 class _Observer(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule) -> None:
+    def __init__(self, module: fx.GraphModule, copying: bool) -> None:
         super().__init__(module)
+        self._copying = copying
+        self._first_versions: dict[fx.Node, list[int]] = {}
         self.extra_traceback = False
         self.seen = Observed()
         self._versions: dict[fx.Node, list[int]] = {}
@@ -62,6 +72,9 @@ class _Observer(fx.Interpreter):
         # Views share a version counter, so this finds writes through any of them.
         seen.tangled |= any(before[source] != self._versions[source] for source in sources)
         seen.tangled |= "autocast" in str(n.target) and n.op == "call_function"
+        for source in sources if self._copying else ():
+            if before[source] != self._first_versions[source]:
+                seen.read[n, source] = _copy(self.env[source])
         state = torch.get_rng_state()
         result = super().run_node(n)
         if n.op == "get_attr":
@@ -76,10 +89,13 @@ class _Observer(fx.Interpreter):
             seen.mutates[n] = changed
             if len(changed) == 1 and (result is None or result is self.env[changed[0]]):
                 seen.replaces[n] = changed[0]
+                seen.return_nothing.update([n] if result is None else [])
                 self._versions[changed[0]] = self._version(changed[0])
             else:
                 seen.tangled = True
-        self._versions[n] = [tensor._version for tensor in _tensors(result)]
+        self._versions[n] = self._first_versions[n] = [tensor._version for tensor in _tensors(result)]
         kept = self.env[seen.replaces[n]] if n in seen.replaces else result
         seen.results[n] = pytree.tree_map_only(torch.Tensor, _facts, kept)
+        if self._copying:
+            seen.made[n] = _copy(kept)
         return result

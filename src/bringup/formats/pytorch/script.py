@@ -8,8 +8,11 @@ from string import Template
 import torch
 
 from bringup.formats.dialect import ScriptPlan
+from bringup.formats.pytorch import IN_PLACE
 from bringup.formats.pytorch.decode import tensors_for, to_graph_module
+from bringup.formats.pytorch.effects import call_twice, shared_memory
 from bringup.output import atomic_write, write_text
+from bringup.text import source_of
 from bringup.values.case import Case
 
 _SCRIPT = Template('''\
@@ -23,7 +26,7 @@ import torch
 from torch import device
 
 HERE = Path(__file__).absolute().parent
-TOLERANCES = $tolerances  # (rtol, atol) of each output; None if it has no one right value.
+TOLERANCES = $tolerances  # Each output with its (rtol, atol), or None if it has no one right value.
 
 
 class Repro(torch.nn.Module):
@@ -40,21 +43,23 @@ $forward
 $backend
 
 
+$observe
+
+
 @torch.no_grad()
 def main():
     def inputs():
         return torch.load(HERE / "tensors.pt")["inputs"]
 
-    expected = Repro()(*inputs())
+    expected = observe(Repro(), inputs())
     for _ in range($runs):
-        actual = compile_model(Repro(), inputs())(*inputs())
-        actual = actual if isinstance(actual, (tuple, list)) else [actual]
-        for got, want, bounds in zip(actual, expected, TOLERANCES, strict=True):
+        actual = observe(compile_model(Repro(), inputs()), inputs())
+        for got, want, (name, bounds) in zip(actual, expected, TOLERANCES, strict=True):
             try:
                 if bounds:
                     torch.testing.assert_close(got, want, rtol=bounds[0], atol=bounds[1], equal_nan=True)
             except AssertionError as error:
-                print(error)
+                print(f"{name!r}: {error}")
                 return 1
     print("The backend agrees with eager PyTorch.")
     return 0
@@ -63,6 +68,10 @@ def main():
 if __name__ == "__main__":
 $start
 ''')
+_CALL_ONCE = """\
+def observe(function, inputs):
+    outputs = function(*inputs)
+    return outputs if isinstance(outputs, (tuple, list)) else [outputs]"""
 _SUBMODULES = """\
         for name, module in torch.load(HERE / "modules.pt", weights_only=False).items():
             self.add_module(name, module)
@@ -87,12 +96,16 @@ def write_fx(folder: Path, case: Case, plan: ScriptPlan) -> None:
         with atomic_write(folder / "modules.pt") as file:
             torch.save(children, file)
     bounds = [None if name in case.unchecked else plan.bounds(case.expected[name]) for name in case.outputs]
+    observe = [_CALL_ONCE]
+    if IN_PLACE in case.model.metadata_props:
+        observe = [source_of(shared_memory), source_of(call_twice), "observe = call_twice"]
     calls = [node for node in module.graph.nodes if node.op.startswith("call")]
     forward = forward_of(module).replace("_operator.", "operator.")
     modules = [*(name for name in ("math", "operator") if f"{name}." in forward), "os", "sys"]
     script = _SCRIPT.substitute(
         modules="\nimport ".join(modules),
-        tolerances=repr(bounds),
+        tolerances=repr(list(zip(case.outputs, bounds, strict=True))),
+        observe="\n\n\n".join(observe),
         calls=repr([(node.name, list(node.meta.get("nn_module_stack", ()))) for node in calls]),
         submodules=_SUBMODULES if children else "",
         forward=textwrap.indent(forward, "    "),

@@ -18,6 +18,7 @@ import torch
 
 from bringup.formats.pytorch import DOMAIN, RANDOM
 from bringup.formats.pytorch.calls import pickler_for
+from bringup.formats.pytorch.effects import shared_memory
 from bringup.formats.pytorch.program import TorchProgram, named_leaves, tensors_in
 from bringup.formats.pytorch.tensors import from_numpy, to_numpy
 from bringup.graph.copy import Copier, graph_like
@@ -86,15 +87,3 @@ def run_untouched(model: ir.Model, compile_program: Callable[[Any], Any], feeds:
         if call == 1:
             results.append(shared_memory(outputs, [*outputs, *after.values()]))
     return list(map(to_numpy, results))
-
-
-def shared_memory(outputs: Any, others: Any) -> Any:
-    """Say, for each output and each other tensor, whether a write to one would change the other."""
-    import numpy as np
-    import torch
-
-    def bytes_of(tensor: Any) -> Any:
-        same_size = getattr(torch, f"int{8 * tensor.itemsize}", None)
-        return (tensor.detach().view(same_size) if same_size and not tensor.is_complex() else tensor).numpy()
-
-    return torch.tensor([[np.shares_memory(bytes_of(a), bytes_of(b)) for b in others] for a in outputs])

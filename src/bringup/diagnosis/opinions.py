@@ -1,0 +1,43 @@
+"""Asking independent implementations about a wrong answer, since the reference can be wrong too.
+
+They have faults of their own, so what they say is evidence for the reader, and no vote.
+"""
+
+from typing import Literal
+
+from bringup.backends.base import Backend
+from bringup.backends.evaluator import OnnxEvaluator
+from bringup.backends.ort import Reference
+from bringup.comparison.oracle import Oracle
+from bringup.comparison.outputs import differences_in, failure_in
+from bringup.comparison.runner import RunOptions
+from bringup.results.verdicts import Opinion
+from bringup.search.failure import Failure
+from bringup.values.case import Case
+from bringup.values.compare import agree
+
+_SECONDS = 20  # The evaluator takes minutes over a large convolution that would not shrink.
+
+
+def second_opinions(oracle: Oracle, case: Case, failure: Failure) -> tuple[Opinion, ...]:
+    """An error is not asked about: that another implementation raises too says little of who is right."""
+    if not failure.is_silent:
+        return ()
+    involved = {*oracle.backend.versions(), *oracle.reference.backend.versions()}
+    return tuple(
+        Opinion(title, _side_of(other, oracle, case))
+        for title, other in (("onnx.reference", OnnxEvaluator()), ("ONNX Runtime", Reference()))
+        if other.takes == oracle.backend.takes and involved.isdisjoint(other.packages)
+    )
+
+
+def _side_of(other: Backend, oracle: Oracle, case: Case) -> Literal["reference", "backend", "neither"] | None:
+    tolerance = oracle.settings.tolerance
+    theirs = oracle.reference.outputs(case.model, case.feeds, RunOptions(other, most_seconds=_SECONDS))
+    if theirs is None:
+        return None
+    if failure_in(differences_in(case, theirs, tolerance)) is None:
+        return "reference"
+    actual = oracle.outputs(case) or {}
+    is_alike = all(name in actual and agree(actual[name], theirs[name], tolerance) for name in case.checked)
+    return "backend" if is_alike else "neither"

@@ -1,0 +1,32 @@
+"""How much of its time limit a worker has used, on a machine that others may keep busy."""
+
+import time
+
+from bringup.workers import posix
+
+
+class Clock:
+    """The time on the wall. With a `pid`, less what that process and its children lost waiting for a CPU.
+
+    Sleeping counts in full, so a deadlock still runs out of time; and so does running on several cores.
+    """
+
+    def __init__(self, pid: int | None = None) -> None:
+        self.lost = 0.0
+        self._pid = pid
+        self._started = self._looked = time.monotonic()
+        self._cpu: float | None = None  # Not read before the first look, so that quick requests cost nothing.
+
+    def look(self) -> None:
+        """Call this often: what the processes are doing now stands for the time since the last look."""
+        if self._pid is None:
+            return
+        now, (cpu, is_runnable) = time.monotonic(), posix.activity(self._pid)
+        # The sum falls if a process leaves the tree, and then says nothing.
+        if is_runnable and self._cpu is not None and cpu >= self._cpu:
+            self.lost += max(0.0, now - self._looked - (cpu - self._cpu))
+        self._looked, self._cpu = now, cpu
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started - self.lost
