@@ -61,7 +61,8 @@ def measure(names, seed, oracle, folder):
     owners = [next((f for f in faults if set(entry["nodes"]) <= f.nodes), None) for entry in found]
     right = None not in owners and sorted(f.name for f in owners) == sorted(names)
     right = right and all(
-        e["kind"] == f.kind and not e["also_at"] for e, f in zip(found, owners, strict=True)
+        e["kind"] == f.kind and not (e["also_at"] or e["disputed"])
+        for e, f in zip(found, owners, strict=True)
     )
     right = right and all(entry["flaky"] == (names == [UNSTEADY]) for entry in found)
     right = right or (names == [UNSTEADY] and result["verdict"] == "pass")

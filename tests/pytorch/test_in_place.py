@@ -74,3 +74,14 @@ def test_an_edited_file_is_read_anew(tmp_path):
     for call, verdict in (("sinh", "pass"), ("tanh", "fail")):
         file.write_text(f"import torch\ndef build(): return (lambda x: x.{call}()), torch.ones(2)\n")
         assert bringup.check(f"{file}:build", planted_fx.backend("wrong_tanh")).verdict == verdict
+
+
+def test_errors_that_only_add_up_in_a_program_are_drift(tmp_path):
+    def program(x):
+        return x.neg().neg_().neg().neg_().neg()
+
+    def each_a_little_high(module, inputs):
+        return in_place.replacing("neg", lambda call, x: call(x) * 1.00009)(module, inputs)
+
+    result = bringup.diagnose((program, torch.ones(4)), bringup.Fx(each_a_little_high), tmp_path)
+    assert (result.verdict, result.faults) == ("drift", ())

@@ -92,7 +92,8 @@ class BackendRunner:
             digest = self._digest(request, model) if options.cache or self._prefetched else b""
             reply = self._count(self._reply(request, digest, self._limit(model, feeds, options), options))
         _LOG.debug("%s: %d nodes in %.2f s", self.backend.name, len(model.graph), reply.seconds)
-        self.slowest_run = max(self.slowest_run, reply.run_seconds or 0)
+        if options.variant is None:
+            self.slowest_run = max(self.slowest_run, reply.run_seconds or 0)
         if reply.failure is None and not options.stop_after:
             size = len(model.graph)
             self._slowest_by_size[size] = max(reply.seconds, self._slowest_by_size.get(size, 0))

@@ -1,7 +1,6 @@
-"""A whole diagnosis: every failing sample, and each way of cutting the model."""
+"""Searching a model that fails: on every failing sample, and in each way of cutting it."""
 
-import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,23 +10,19 @@ import onnx_ir as ir
 from bringup.backends.base import fingerprint, installed_version
 from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.compare import UNMEASURED, Outcome
-from bringup.comparison.first_check import ModelCheck
 from bringup.comparison.oracle import Oracle
 from bringup.comparison.outputs import is_swamped
 from bringup.comparison.recording import Recording, record, with_dynamic_dims
-from bringup.comparison.samples import Sample
 from bringup.diagnosis.controls import calibrate, types_at_cuts
 from bringup.diagnosis.drift import trace
-from bringup.diagnosis.effects import EffectProgram
 from bringup.diagnosis.findings import Findings
 from bringup.diagnosis.handler import FaultHandler
-from bringup.diagnosis.prefetch import start_prefetching
 from bringup.diagnosis.prober import CutProber
 from bringup.diagnosis.program import GraphProgram
 from bringup.diagnosis.reproducer import UNFINISHED, Reproducers
-from bringup.formats.opened import TracedRun
-from bringup.results.verdicts import Drift, Progress, Unfinished
-from bringup.search.failure import Failure, is_fault
+from bringup.errors import OutOfTimeError
+from bringup.results.verdicts import Progress, Unfinished
+from bringup.search.failure import Failure
 from bringup.search.faults import FaultSearch
 from bringup.search.locate import Located
 from bringup.search.program import Nodes
@@ -46,7 +41,7 @@ class Diagnoser:
     def __init__(self, oracle: Oracle, folder: Path, on_progress: Callable[[Progress], None]) -> None:
         self.findings = Findings()
         self.recording: Recording | None = None  # Of the last sample that was searched.
-        self._oracle = replace(oracle, before_probe=self._report)
+        self.oracle = replace(oracle, before_probe=self.report_progress)
         self._reproducers = Reproducers(folder)
         self._on_progress = on_progress
         self._removed: Nodes = frozenset()
@@ -55,30 +50,17 @@ class Diagnoser:
 
     @property
     def probes(self) -> int:
-        return self._oracle.runner.probes
+        return self.oracle.runner.probes
 
     @property
     def cached_probes(self) -> int:
-        cache = self._oracle.settings.cache
+        cache = self.oracle.settings.cache
         return cache.hits if cache else 0
-
-    def check_and_explain(self, check: ModelCheck, *, use_cache: bool) -> None:
-        self._report()
-        if check.untouched is None:
-            start_prefetching(self._oracle, check.samples[0].case.feeds)
-        self.findings.first_check = comparison = check.run()
-        failing = comparison.failing
-        if failing and check.untouched and failing[0].sample in check.untouched.samples:
-            self._explain_program(check, failing[0], use_cache)
-        elif failing:
-            self.explain(failing, use_cache=use_cache)
-        elif comparison.doubt:
-            self.findings.doubts.append(comparison.doubt)
 
     def explain(self, failing: Sequence[Outcome], *, use_cache: bool, is_last: bool = True) -> None:
         """Search the model on each sample that it fails on. If this `is_last`, to find nothing is a doubt."""
-        findings, cache = self.findings, _open_cache(self._oracle, failing) if use_cache else None
-        self._oracle = self._oracle.using(cache=cache)
+        findings, cache = self.findings, _open_cache(self.oracle, failing) if use_cache else None
+        self.oracle = self.oracle.using(cache=cache)
         try:
             self._calibrate()
             for outcome in failing:
@@ -94,68 +76,41 @@ class Diagnoser:
             if cache:
                 cache.prune()
 
+    def explain_graph(self, program: GraphProgram, without: Nodes) -> None:
+        """Search another graph of the same model. The cache was opened for the first, and is not used."""
+        self._calibrate()
+        self.oracle, self._removed = replace(self.oracle.using(cache=None), graph=program.graph), without
+        self._search(program)
+
     def save_unfinished(self) -> Unfinished | None:
-        """Write out the smallest failing part that was reached, if any. This needs no worker."""
+        """Write out the smallest failing part that was reached, if any."""
         best = self.findings.best or self.findings.unpinned
         if best is None or best.failure.kind == "drift":
             return None
-        case = best.case or best.program.cut([best.nodes])
-        with self._reproducers.draft(self._oracle, case, best.failure) as draft:
+        try:
+            case = best.case or best.program.cut([best.nodes])
+        except OutOfTimeError:  # Only a cut that the reference must answer needs a worker.
+            return None
+        with self._reproducers.draft(self.oracle, case, best.failure) as draft:
             folder = draft.publish(UNFINISHED, best.failure, _UNFINISHED)
         message = without_paths(best.failure.message)
         return Unfinished(best.failure.kind, best.program.names(best.nodes), folder, message)
 
     def how_to_resume(self, unfinished: Unfinished | None) -> str:
         again = "To resume, run the same command with more --budget"
-        if self._oracle.settings.cache:
+        if self.oracle.settings.cache:
             return f"{again}: the probes so far come from the cache."
         if unfinished and (unfinished.reproducer / "model.onnx").exists():
             part = unfinished.reproducer.name
             return f"{again}; or diagnose a copy of {part}/model.onnx, with --inputs {part}/inputs.npz."
         return f"{again}. No probe was cached, so it starts again."
 
-    def _explain_program(self, check: ModelCheck, outcome: Outcome, use_cache: bool) -> None:
-        """The user's program fails. Only graphs of it can be cut, which may or may not fail with it."""
-        findings = self.findings
-        failure = self._oracle.weigh(outcome.case, outcome.actual) if outcome.actual else outcome.failure
-        assert failure is not None and check.original is not None
-        runs = iter(check.original.traced_runs(outcome.sample.case.feeds) if is_fault(failure) else ())
-        first = list(itertools.islice(runs, 1))
-        # The usual graph gives a call that writes a copy to write to, and the copying could be what fails.
-        findings.deferred = first[0].writers if first else frozenset()
-        if failing := check.of_graph().failing:
-            self.explain(failing, use_cache=use_cache, is_last=not first)
-        findings.deferred = frozenset()
-        self._search_effects(itertools.chain(first, runs), outcome.sample)
-        if findings.faults or findings.doubts:
-            return
-        if is_fault(failure):
-            findings.drift = None
-            findings.add_doubt(failure, (), "the program fails, and no graph of it does")
-        elif findings.drift is None:
-            findings.drift = Drift(None, (), failure.message)
-
-    def _search_effects(self, runs: Iterable[TracedRun], sample: Sample) -> None:
-        """Search graphs that keep the program's writes and views, until one shows a fault."""
-        findings, oracle = self.findings, self._oracle
-        findings.begin("Tracing the writes", sample.label)
-        for run in runs:
-            if findings.faults and not run.writers:  # It is the graph that was searched already.
-                return
-            self._calibrate()
-            program = EffectProgram(run, oracle)
-            self._oracle = replace(self._oracle, graph=program.graph)
-            self._removed = program.blamed_already(findings.faults.values())
-            self._search(program)
-            if findings.faults:
-                return
-
     def _calibrate(self) -> None:
         if self._is_calibrated:
             return
         self._is_calibrated = True
-        if (rounding := calibrate(self._oracle)) > self._oracle.settings.rounding:
-            self._oracle = self._oracle.using(rounding=rounding)
+        if (rounding := calibrate(self.oracle)) > self.oracle.settings.rounding:
+            self.oracle = self.oracle.using(rounding=rounding)
             self.findings.notes.append(
                 f"The backend computes float32 in lower precision (steps of {rounding:.1g})."
             )
@@ -163,7 +118,7 @@ class Diagnoser:
     def _fitted_to_backend(self, recording: Recording) -> Recording:
         """A cut makes inputs and outputs of inner values, whose types a backend's harness may not expect."""
         if self._types is None:
-            self._types = {} if self._oracle.backend.is_calibrated else types_at_cuts(self._oracle, recording)
+            self._types = {} if self.oracle.backend.is_calibrated else types_at_cuts(self.oracle, recording)
         if not self._types:
             return recording
         names = listing(dtype.numpy().name for dtype in self._types)
@@ -174,11 +129,11 @@ class Diagnoser:
 
     def _explain_sample(self, outcome: Outcome) -> None:
         self.findings.begin("Recording", outcome.sample.label)
-        self._report()
-        reference, failure, ran = self._oracle.reference, outcome.failure, bool(outcome.actual)
+        self.report_progress()
+        reference, failure, ran = self.oracle.reference, outcome.failure, bool(outcome.actual)
         assert failure is not None
         self.recording = None  # Two samples' values may not fit in memory together.
-        recording = outcome.recording or record(reference, self._oracle.graph, outcome.sample.case.feeds)
+        recording = outcome.recording or record(reference, self.oracle.graph, outcome.sample.case.feeds)
         dynamic = not outcome.is_part  # A part was cut at fixed sizes, and may fail only so.
         recording = with_dynamic_dims(reference, recording) if dynamic else recording
         self.recording = recording = self._fitted_to_backend(recording)
@@ -193,14 +148,14 @@ class Diagnoser:
             drifts = self._search(program)
         elif ran:
             start = Located(program.rest(frozenset()), failure)
-            drifts = self._search(program, start, partial(self._oracle.weigh, case, outcome.actual))
+            drifts = self._search(program, start, partial(self.oracle.weigh, case, outcome.actual))
         else:  # A random node's values cannot be wrong, but it can stop a compiler.
             drifts = self._search(
                 program, Located(program.everything if dynamic else program.rest(frozenset()), failure)
             )
         for alone in (frozenset([node]) for node in sorted(program.random - self._removed)):
             has_steady_output = not recording.random.issuperset(program.writes(min(alone)))
-            if (has_steady_output or not ran) and (own := self._oracle.judge(program.cut([alone]))):
+            if (has_steady_output or not ran) and (own := self.oracle.judge(program.cut([alone]))):
                 self._search(GraphProgram(recording, dynamic=dynamic, only=frozenset()), Located(alone, own))
         if needs_fixed_sizes := program.needs_fixed_sizes(self._removed):
             drifts |= self._search(GraphProgram(recording, dynamic=False, only=needs_fixed_sizes))
@@ -215,11 +170,11 @@ class Diagnoser:
     ) -> bool:
         """Find a program's faults, and say whether it drifts too."""
         handler = FaultHandler(
-            CutProber(program, self._oracle), self.findings, self._reproducers, self._removed
+            CutProber(program, self.oracle), self.findings, self._reproducers, self._removed
         )
         search = FaultSearch(program, handler, self._removed)
         search.run(start, classify)
-        self._oracle, self._removed = handler.prober.oracle, search.removed
+        self.oracle, self._removed = handler.prober.oracle, search.removed
         self.findings.narrow(None, "Checking the rest")
         if search.drift and not search.drift.is_measured:
             self.findings.doubts.append(UNMEASURED)
@@ -232,16 +187,16 @@ class Diagnoser:
             findings.notes.append("Apart from the faults, rounding makes the outputs drift.")
             return
         findings.begin("Tracing the drift")
-        findings.drift = trace(CutProber(program, self._oracle), program.rest(frozenset()), outcome.failure)
+        findings.drift = trace(CutProber(program, self.oracle), program.rest(frozenset()), outcome.failure)
         if outcome.actual and is_swamped(outcome.case, outcome.actual):
             findings.notes.append(_SWAMPED)
 
-    def _report(self) -> None:
+    def report_progress(self) -> None:
         findings = self.findings
         left = (
-            len(findings.best.nodes) if findings.best else len(self._oracle.graph.nodes) - len(self._removed)
+            len(findings.best.nodes) if findings.best else len(self.oracle.graph.nodes) - len(self._removed)
         )
-        self._on_progress(Progress(findings.activity, left, self._oracle.runner.probes, len(findings.faults)))
+        self._on_progress(Progress(findings.activity, left, self.oracle.runner.probes, len(findings.faults)))
 
 
 def _open_cache(oracle: Oracle, failing: Sequence[Outcome]) -> Cache | None:

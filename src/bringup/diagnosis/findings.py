@@ -35,6 +35,7 @@ class Findings:
     deferred: frozenset[str] = (
         frozenset()
     )  # Nodes that a later search will judge, and this one must not blame.
+    drifting: set[str] = field(default_factory=set)  # Nodes whose errors were seen only to add up.
     sample: str = ""  # The label of the one that is being searched.
     first_check: Comparison | None = None
 

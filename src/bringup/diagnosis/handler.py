@@ -103,4 +103,6 @@ class FaultHandler:
     def _drift(self, nodes: Nodes, rest: Nodes) -> Nodes:
         """If all the rest only drifts too, that is dealt with at once, and not a few nodes at a time."""
         self.saw_drift = True
-        return rest if nodes == rest or only_accumulates(self.prober, rest) else nodes
+        done = rest if nodes == rest or only_accumulates(self.prober, rest) else nodes
+        self._findings.drifting.update(self.prober.program.names(done))
+        return done

@@ -40,6 +40,7 @@ def diagnose(
         from bringup.diagnosis.diagnoser import Diagnoser
         from bringup.diagnosis.findings import Findings
         from bringup.diagnosis.reproducer import claim_reproducers
+        from bringup.diagnosis.start import check_and_explain
 
         folder = OutputFolder(output, job.files)
         claim_report(folder)
@@ -50,7 +51,7 @@ def diagnose(
             check = job.prepare()
             folder.clear()  # Not before now: bad input must not cost the results of an earlier run.
             diagnoser = Diagnoser(job.oracle(check), folder.path, on_progress or (lambda _: None))
-            diagnoser.check_and_explain(check, use_cache=options.get("cache", True))
+            check_and_explain(diagnoser, check, use_cache=options.get("cache", True))
         except (UndecidedError, KeyboardInterrupt) as error:
             folder.clear()
             stop = error

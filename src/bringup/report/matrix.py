@@ -63,7 +63,7 @@ def write_matrix(folder: Path, result: Sweep) -> None:
 
 
 def _title(fault: Any) -> str:
-    return f"{' + '.join(dict.fromkeys(fault.ops))}: {fault.kind}"
+    return f"{' + '.join(dict.fromkeys(fault.ops))}: {fault.kind}{' (disputed)' * fault.disputed}"
 
 
 def _junit(result: Sweep) -> str:

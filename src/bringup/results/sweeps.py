@@ -17,6 +17,7 @@ class CellFault:
     message: str
     reproducer: str | None = None  # Relative to the sweep's folder.
     passes: tuple[str, ...] = ()
+    disputed: bool = False
 
     @property
     def key(self) -> tuple[str, tuple[str, ...], str]:
@@ -46,6 +47,7 @@ class MergedFault:
     message: str
     models: tuple[str, ...]
     reproducer: str | None
+    disputed: bool = False  # In the model whose reproducer this is.
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,9 @@ def merge(cells: Iterable[Cell]) -> tuple[MergedFault, ...]:
         cell, fault = group[0]
         models = tuple(dict.fromkeys(cell.model for cell, _ in group))
         merged.append(
-            MergedFault(cell.backend, fault.kind, fault.ops, fault.message, models, fault.reproducer)
+            MergedFault(
+                cell.backend, fault.kind, fault.ops, fault.message, models, fault.reproducer, fault.disputed
+            )
         )
     return tuple(merged)
 

@@ -74,7 +74,9 @@ def _serve(task: Task) -> TaskResult:
 def result_of(task: Task, diagnosis: Diagnosis, folder: Path) -> TaskResult:
     """Return a diagnosis as one cell, with the reproducers that it wrote in `folder`."""
     faults = tuple(
-        CellFault(f.kind, f.ops, f.nodes, f.message, f"{task.folder}/{f.reproducer.name}", f.passes)
+        CellFault(
+            f.kind, f.ops, f.nodes, f.message, f"{task.folder}/{f.reproducer.name}", f.passes, f.disputed
+        )
         for f in diagnosis.faults
     )
     drift = diagnosis.drift.message if diagnosis.drift else ""

@@ -1,5 +1,7 @@
 """Biases, activations and normalisation."""
 
+from __future__ import annotations  # Arguments are checked against the annotations' text.
+
 import numpy as np
 
 from bringup.formats.relay.emit import Emitter, Tensor, differ

@@ -1,5 +1,7 @@
 """Elementwise operators, reductions and matrix products."""
 
+from __future__ import annotations  # Arguments are checked against the annotations' text.
+
 import numpy as np
 from onnx import helper
 

@@ -1,5 +1,7 @@
 """Operators that move elements, or make them."""
 
+from __future__ import annotations  # Arguments are checked against the annotations' text.
+
 import math
 from dataclasses import replace
 

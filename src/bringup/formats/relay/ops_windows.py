@@ -1,5 +1,7 @@
 """Convolution, pooling and upsampling, in any order of axes."""
 
+from __future__ import annotations  # Arguments are checked against the annotations' text.
+
 from typing import Any
 
 import numpy as np

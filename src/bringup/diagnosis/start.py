@@ -1,0 +1,57 @@
+"""The start of a diagnosis: the first check, and which graphs to search if it fails."""
+
+import itertools
+
+from bringup.comparison.compare import Outcome
+from bringup.comparison.first_check import ModelCheck
+from bringup.diagnosis.diagnoser import Diagnoser
+from bringup.diagnosis.effects import EffectProgram
+from bringup.diagnosis.prefetch import start_prefetching
+from bringup.results.verdicts import Drift
+from bringup.search.failure import is_fault
+
+
+def check_and_explain(diagnoser: Diagnoser, check: ModelCheck, *, use_cache: bool) -> None:
+    diagnoser.report_progress()
+    if check.untouched is None:
+        start_prefetching(diagnoser.oracle, check.samples[0].case.feeds)
+    diagnoser.findings.first_check = comparison = check.run()
+    failing = comparison.failing
+    if failing and check.untouched and failing[0].sample in check.untouched.samples:
+        _explain_program(diagnoser, check, failing[0], use_cache)
+    elif failing:
+        diagnoser.explain(failing, use_cache=use_cache)
+    elif comparison.doubt:
+        diagnoser.findings.doubts.append(comparison.doubt)
+
+
+def _explain_program(diagnoser: Diagnoser, check: ModelCheck, outcome: Outcome, use_cache: bool) -> None:
+    """The user's program fails. Only graphs of it can be cut, which may or may not fail with it."""
+    findings, original = diagnoser.findings, check.original
+    failure = diagnoser.oracle.weigh(outcome.case, outcome.actual) if outcome.actual else outcome.failure
+    assert failure is not None and original is not None
+    runs = iter(original.traced_runs(outcome.sample.case.feeds) if is_fault(failure) else ())
+    first = list(itertools.islice(runs, 1))  # Later ones are traced only if they are needed.
+    # In the usual graph a call writes to a copy that we added, and the copying could be what fails.
+    findings.deferred = first[0].writers if first else frozenset()
+    if failing := check.of_graph().failing:
+        diagnoser.explain(failing, use_cache=use_cache, is_last=not first)
+    findings.deferred = frozenset()
+    for run in itertools.chain(first, runs):
+        if run.writers or not findings.faults:  # Without writes, it has no other faults than the usual graph.
+            findings.begin("Tracing the writes", outcome.sample.label)
+            program = EffectProgram(run, diagnoser.oracle)
+            judged = program.blamed_already(findings.faults.values()) | program.numbers(findings.drifting)
+            diagnoser.explain_graph(program, judged)
+        if findings.faults:
+            return
+    if findings.faults or findings.doubts:
+        return
+    # Drift in the graph explains the program's outputs, and says nothing of what else the program changes.
+    outputs = tuple(original.outputs)
+    is_in_outputs = failure.is_silent and all(d.output.startswith(outputs) for d in failure.differences)
+    if is_fault(failure) and not (findings.drift and is_in_outputs):
+        findings.drift = None
+        findings.add_doubt(failure, (), "the program fails, and no graph of it does")
+    elif findings.drift is None:
+        findings.drift = Drift(None, (), failure.message)
