@@ -21,8 +21,8 @@ def import_file(file: str) -> Any:
         source = opened.read()
     if getattr(sys.modules.get(name), "__source__", None) != (file, source):
         sys.path.insert(0, os.path.dirname(file))
-        module: Any = types.ModuleType(name)
-        module.__file__, module.__source__, sys.modules[name] = file, (file, source), module
+        module = sys.modules[name] = types.ModuleType(name)
+        vars(module).update(__file__=file, __source__=(file, source))
         try:  # Python's cached bytecode would miss an edit that keeps the size, within the same second.
             exec(compile(source, file, "exec", dont_inherit=True), vars(module))
         except BaseException:

@@ -38,7 +38,7 @@ def test_check_shows_the_worst_element_and_the_times(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--dim", "batch=2"], "no dimension 'batch'"),
+        (["--dim", "batch=2"], "no named dimension 'batch'"),
         (["--shape", "v0=9,9"], "takes [4,8]"),
         (["--dim", "batch"], "NAME=N"),
         (["--rtol", "nan"], "finite"),

@@ -38,6 +38,8 @@ def test_what_was_chosen_is_said():
 
 
 def test_an_input_that_cannot_be_guessed_is_asked_for():
-    model = text_model("g (float[11,13] x, int64[2] target) => (float[?,?] y) { y = Reshape(x, target) }")
+    model = text_model(
+        "g (float[11,13] x, int64[2] target) => (float[?,?] y) { t = Abs(target) y = Reshape(x, t) }"
+    )
     with pytest.raises(bringup.InputError, match="Supply 'target' with --inputs"):
         bringup.check(model)

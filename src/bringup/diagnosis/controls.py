@@ -98,7 +98,9 @@ def types_at_cuts(oracle: Oracle, recording: Recording) -> dict[ir.DataType, boo
 
     arrays = (value for value in recording.values.values() if isinstance(value, np.ndarray))
     dtypes = {ir.DataType.from_numpy(dtype) for dtype in {array.dtype for array in arrays}}
-    for dtype in sorted(filter(dialect.is_portable, dtypes - {ir.DataType.FLOAT})):
+    for dtype in (
+        sorted(filter(dialect.is_portable, dtypes - {ir.DataType.FLOAT})) if dialect.can_cast else ()
+    ):
         if not (bare := oracle.judge(identity_on(dtype))) or not is_fault(bare):
             continue
         if is_fault(oracle.judge(identity_on(ir.DataType.FLOAT))):  # It is Identity that fails, not the type.

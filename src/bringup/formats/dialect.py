@@ -57,6 +57,7 @@ class ScriptPlan:
 
 class Dialect(ABC):
     kept_metadata: ClassVar[frozenset[str]] = frozenset()  # The keys that a reproducer needs.
+    can_cast: ClassVar[bool] = False  # Whether `through_float32` does anything.
 
     @abstractmethod
     def is_portable(self, dtype: ir.DataType | None) -> bool:

@@ -25,6 +25,8 @@ _PORTABLE = frozenset(
 
 
 class OnnxDialect(Dialect):
+    can_cast = True
+
     def is_portable(self, dtype: ir.DataType | None) -> bool:
         return dtype in _PORTABLE
 
