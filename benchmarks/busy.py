@@ -1,16 +1,16 @@
-"""Diagnose real faults of IREE on a quiet machine, and again beside twelve busy processes.
+"""Diagnose real faults of IREE beside six busy processes for each core, and see that nothing changes.
 
-    python -m benchmarks.busy
+    python -m benchmarks.busy [NAME...]
 
-The wrong value is buried in 320 nodes. The hang is not, since each time limit takes seven times as long.
+A wrong value is buried in 320 nodes. The hang is not, since each time limit takes seven times as long.
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ import onnx
 
 from tests.support.real_faults import bury, real_fault
 
-BUSY = 12
+CORES = len(os.sched_getaffinity(0))
 
 
 def diagnose(name):
@@ -27,7 +27,16 @@ def diagnose(name):
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(model, Path(folder, "model.onnx"))
         np.savez(Path(folder, "inputs.npz"), **feeds)
-        arguments = ["model.onnx", "--inputs", "inputs.npz", "-b", "iree", "--no-cache", "--json"]
+        arguments = [
+            "model.onnx",
+            "--inputs",
+            "inputs.npz",
+            "-b",
+            "iree",
+            "--no-cache",
+            "--json",
+            f"--jobs={CORES}",
+        ]
         start = time.monotonic()
         done = subprocess.run(
             [sys.executable, "-m", "bringup", "diagnose", *arguments], cwd=folder, capture_output=True
@@ -39,25 +48,25 @@ def diagnose(name):
         result["doubts"],
     )
     print(f"{name}: {found}, {result['probes']} probes, {time.monotonic() - start:.0f} s", flush=True)
-    return found
+    is_exact = [(kind, set(nodes) <= fault.nodes or kind == "hang") for kind, nodes in found[1]] == [
+        (fault.kind, True)
+    ]
+    return is_exact and not found[2]
 
 
 def main():
-    wrong_value, hang = "iree_depthtospace_crd3", "iree_pad_wrap_hang"
-    quiet = diagnose(wrong_value)
     # Linux shares the CPU between sessions first, so each needs its own to take its full share.
-    spinners = [
-        subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True)
-        for _ in range(BUSY)
-    ]
+    spin = [sys.executable, "-c", "while True: pass"]
+    spinners = [subprocess.Popen(spin, start_new_session=True) for _ in range(6 * CORES)]
     try:
-        with ThreadPoolExecutor() as threads:
-            busy, hung = threads.map(diagnose, [wrong_value, hang])
+        results = [
+            diagnose(name) for name in sys.argv[1:] or ["iree_depthtospace_crd3", "iree_pad_wrap_hang"]
+        ]
     finally:
         for spinner in spinners:
             spinner.kill()
             spinner.wait()
-    return 0 if busy == quiet and [kind for kind, _ in hung[1]] == ["hang"] else 1
+    return 0 if all(results) else 1
 
 
 if __name__ == "__main__":

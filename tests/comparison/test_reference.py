@@ -97,3 +97,9 @@ def test_a_nan_in_any_place_reaches_an_extreme(op):
     x = np.where(np.eye(20, 19), np.nan, np.arange(19)).astype(np.float32)
     y = on_reference(*one_node(op, [x], np.float32, axes=[1], keepdims=0))
     np.testing.assert_array_equal(y, x.max(1) if op == "ReduceMax" else x.min(1))
+
+
+def test_a_backend_that_keeps_the_nan_needs_no_repair(tmp_path):
+    x = np.float32([[1, 2, 3, np.nan], [0, 5, 1, 2]])
+    model, feeds = one_node("ReduceMax", [x], np.float32, axes=[1], keepdims=0)
+    assert bringup.repair(model, "tvm", tmp_path, inputs=feeds).verdict == "unchanged"

@@ -49,7 +49,12 @@ def varied(given: Mapping[str, Array], seed: int) -> list[dict[str, Array]]:
         lambda array: random.permuted(array, axis=-1) if array.ndim else array,
         lambda array: array,
     ]
-    return [{name: _nudged(move(array), random) for name, array in given.items()} for move in moves]
+    # What a backend makes of a NaN can depend on its place, so the user's stay in theirs.
+    fixed = {name for name, array in given.items() if is_float(array.dtype) and np.isnan(array).any()}
+    return [
+        {name: _nudged(array if name in fixed else move(array), random) for name, array in given.items()}
+        for move in moves
+    ]
 
 
 def _nudged(array: Array, random: np.random.Generator) -> Array:
