@@ -1,4 +1,4 @@
-"""Default time limits count the time that a worker ran or slept, and not the time that it waited for a CPU."""
+"""Default time limits count the time that a worker ran or slept, and not its wait for a CPU."""
 
 import os
 import subprocess

@@ -64,7 +64,8 @@ def test_repair_mends_all_but_the_disputed_node_unless_the_reference_is_trusted(
 
 
 SELECTING = """g (float[4,8] x) => (float[4,8] y) <float z = {0}> {
-    [neg] a = Neg(x) [cmp] m = Greater(a, z) [sel] s = Where(m, a, x) [act] e = Erf(s) [out] y = Add(e, x) }"""
+    [neg] a = Neg(x) [cmp] m = Greater(a, z) [sel] s = Where(m, a, x)
+    [act] e = Erf(s) [out] y = Add(e, x) }"""
 
 
 @pytest.mark.parametrize("side", ["inputs", "outputs"])
@@ -164,7 +165,7 @@ def test_a_precision_is_used_or_refused(precision):
     try:
         result = bringup.check(model, f"openvino:precision={precision}")
     except bringup.BackendError as error:
-        assert "silently" in str(error)  # noqa: PT017  # Which it is depends on the CPU.
+        assert "silently" in str(error)  # Which it is depends on the CPU.
     else:
         assert result.samples[0].outputs[0].max_error > 1e-3
 

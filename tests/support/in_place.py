@@ -1,7 +1,7 @@
 """Programs that write to their inputs, views and buffers, and `torch.compile` backends that get that wrong.
 
-Each backend knows its victim by the operator's bare name, so it has the same fault on Dynamo's graph and on an
-exported one.
+Each backend knows its victim by the operator's bare name, so it has the same fault on Dynamo's graph and on
+an exported one.
 """
 
 import torch

@@ -39,7 +39,7 @@ def without_overflow(reference: BackendRunner, graph: GraphAnalysis, inputs: Inp
             return replace(inputs, feeds=feeds, notes=(*inputs.notes, note))
         feeds = {name: _halved(value) if name in sources else value for name, value in feeds.items()}
     assert first is not None
-    note = f"Integers overflow at {quote(first.name)} on any generated inputs. If that is not meant, give --inputs."
+    note = f"Integers overflow at {quote(first.name)} on all generated inputs. Give --inputs that fit."
     return replace(inputs, notes=(*inputs.notes, note))
 
 

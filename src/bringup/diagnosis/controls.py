@@ -79,8 +79,8 @@ def require_outputs_in_order(oracle: Oracle) -> None:
     failure = oracle.judge(Case(model, feeds, expected))
     if failure and is_fault(failure):
         raise UndecidedError(
-            "The backend gets simple operators right one by one, and wrong as several outputs of one model, so "
-            f"no more nodes are blamed. Check that it returns every output, in order. ({failure.message})"
+            "The backend gets simple operators right one by one, and wrong as several outputs of one model, "
+            f"so no more nodes are blamed. Check that it returns every output, in order. ({failure.message})"
         )
 
 

@@ -19,7 +19,7 @@ from bringup.values.case import Case
 class EffectProgram(GraphProgram):
     """Leaving a write out changes what later nodes see, so recorded answers do not hold for a cut.
 
-    The reference answers each one instead, with its inputs after the call and a second call among the results.
+    The reference answers each one instead. Its inputs after the call, and a second call, are results too.
     """
 
     def __init__(self, run: TracedRun, oracle: Oracle) -> None:

@@ -137,7 +137,7 @@ class GraphProgram:
         return self._cuts.cut([self.members(group) for group in groups], exposed=exposed)
 
     def read_plainly(self, nodes: Nodes, reader: int, failure: Failure) -> Iterator[Case]:
-        """Yield the nodes with a plain operator in a reader's place, where a failure may need just any reader.
+        """Yield the nodes with a plain operator in a reader's place, if any reader may show the failure.
 
         A cut must state the rank of its outputs, so a compile error about an unknown rank is such a failure.
         """

@@ -81,7 +81,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def control(self, operators: Mapping[str, str], feeds: Mapping[str, Array]) -> ir.Model:
-        """Return a model with an output of each name, from that elementwise operator of ONNX's on the feeds."""
+        """Return a model with an output of each name, from that elementwise ONNX operator on the feeds."""
 
     def through_float32(self, case: Case, dtypes: Container[ir.DataType]) -> Case:
         """Return the case with its inputs and outputs of these types cast to float32, if the dialect can."""

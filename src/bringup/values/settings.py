@@ -32,7 +32,7 @@ def setting_for(value: ir.Value, length: int, inferred: Mapping[str, Inferred]) 
 
 
 def _target(dims: Dims, stated: Dims | None, length: int) -> list[int]:
-    """Follow the shape that the model states for the result. Otherwise split the elements, if they are known."""
+    """Follow the shape that the model states for the result, or else factor the number of elements."""
     if stated is not None and len(stated) == length and sum(not isinstance(dim, int) for dim in stated) < 2:
         return [dim if isinstance(dim, int) else -1 for dim in stated]
     left = math.prod(dim for dim in dims if isinstance(dim, int))

@@ -45,7 +45,7 @@ class StuckError(UndecidedError):
 
 
 class DisputedError(Exception):
-    """The reference may be the one that is wrong at these nodes, so the repair must start again without it."""
+    """The reference may be wrong at these nodes, so the repair must start again without its word on them."""
 
     def __init__(self, nodes: Collection[str]) -> None:
         super().__init__()
