@@ -80,7 +80,7 @@ class Encoder:
         results: list[Any] = []
         fx.node.map_arg(nodes[-1].args, lambda node: results.append(self._meaning[node]))
         results = [v for v in results if isinstance(v, ir.Value) and isinstance(v.type, ir.TensorType)]
-        if not results and not self._seen.made:
+        if not results and not self._seen.is_copying:
             raise ModelError("The model returns no tensor, so there is nothing to compare.")
         names = output_names if len(output_names) == len(results) else [value.name for value in results]
         for value, name in zip(results, names, strict=True):
@@ -145,7 +145,8 @@ class Encoder:
         made_node = ir.Node(DOMAIN, _op_type(call), inputs, attributes, outputs=outputs, name=node.name)
         made_node.metadata_props.update(_metadata(node, node in seen.random))
         self._graph.append(made_node)
-        if node in seen.replaces and not seen.made:  # With copies of what each call read, no edge is needed.
+        # With copies of what each call read, a later reader needs no edge from the write.
+        if node in seen.replaces and not seen.is_copying:
             self._meaning[seen.replaces[node]] = outputs[0]
 
     def _is_known(self, node: fx.Node) -> bool:

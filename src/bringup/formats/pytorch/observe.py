@@ -29,7 +29,8 @@ class Observed:
     # Whether something depends on a call by no edge: through a view, or a mode such as autocast.
     tangled: bool = False
     output: Any = None
-    # If asked for: copies of each result as it was made, and of each input that had changed when it was read.
+    is_copying: bool = False
+    # If so: copies of each result as it was made, and of each input that had changed when it was read.
     made: dict[fx.Node, Any] = field(default_factory=dict)
     read: dict[tuple[fx.Node, fx.Node], Any] = field(default_factory=dict)
 
@@ -57,10 +58,9 @@ def _facts(tensor: torch.Tensor) -> TensorFacts:
 class _Observer(fx.Interpreter):
     def __init__(self, module: fx.GraphModule, copying: bool) -> None:
         super().__init__(module)
-        self._copying = copying
         self._first_versions: dict[fx.Node, list[int]] = {}
         self.extra_traceback = False
-        self.seen = Observed()
+        self.seen = Observed(is_copying=copying)
         self._versions: dict[fx.Node, list[int]] = {}
 
     def _version(self, node: fx.Node) -> list[int]:
@@ -72,7 +72,7 @@ class _Observer(fx.Interpreter):
         # Views share a version counter, so this finds writes through any of them.
         seen.tangled |= any(before[source] != self._versions[source] for source in sources)
         seen.tangled |= "autocast" in str(n.target) and n.op == "call_function"
-        for source in sources if self._copying else ():
+        for source in sources if seen.is_copying else ():
             if before[source] != self._first_versions[source]:
                 seen.read[n, source] = _copy(self.env[source])
         state = torch.get_rng_state()
@@ -96,6 +96,6 @@ class _Observer(fx.Interpreter):
         self._versions[n] = self._first_versions[n] = [tensor._version for tensor in _tensors(result)]
         kept = self.env[seen.replaces[n]] if n in seen.replaces else result
         seen.results[n] = pytree.tree_map_only(torch.Tensor, _facts, kept)
-        if self._copying:
+        if seen.is_copying:
             seen.made[n] = _copy(kept)
         return result
