@@ -22,16 +22,16 @@ from benchmarks.measure import row
 from bringup.comparison.oracle import ProbeSettings
 from bringup.comparison.runner import BackendRunner, TimeLimit, open_reference
 from bringup.fuzzing.cases import ON_SPECIAL_VALUES, FuzzCase
-from bringup.fuzzing.ledger import LEDGER, Ledger
-from bringup.fuzzing.onnx_bench import OnnxBench
+from bringup.fuzzing.onnx_runner import OnnxCaseRunner
+from bringup.fuzzing.state import STATE_FILE, FuzzState
 from bringup.workers.staging import ModelFiles
 from bringup.workers.workspace import Workspace
 
 
 def with_bringup(backend, seed, seconds, folder):
     result = bringup.fuzz(backend, folder, budget=seconds, seed=seed, jobs=1)
-    found = Ledger.read(folder / LEDGER).best().values()
-    sure = [one.fault for one in found if one.standing <= ON_SPECIAL_VALUES]
+    found = FuzzState.read(folder / STATE_FILE).best().values()
+    sure = [one.fault for one in found if one.confidence <= ON_SPECIAL_VALUES]
     return result.cases, {(one.kind, *sorted(set(one.ops))): str(folder / one.reproducer) for one in sure}
 
 
@@ -79,12 +79,14 @@ def with_nnsmith(spec, seed, seconds, folder):
     with Workspace() as workspace, open_reference() as reference:
         backend = bringup.open_backend(spec)
         runner = BackendRunner(backend, workspace.start(backend), ModelFiles(workspace.folder), TimeLimit())
-        bench = OnnxBench(runner, reference, ProbeSettings())
+        runner = OnnxCaseRunner(runner, reference, ProbeSettings())
         while time.monotonic() < deadline:
             model = next(models)
-            if case := bench.answered(FuzzCase("nnsmith", tried, frozenset(), (), False, False, None, model)):
+            if case := runner.answered(
+                FuzzCase("nnsmith", tried, frozenset(), (), False, False, None, model)
+            ):
                 tried += 1
-                failing += [model] if (failure := bench.probe([case])) and failure.is_silent else []
+                failing += [model] if (failure := runner.probe([case])) and failure.is_silent else []
     for number, (proto, feeds) in enumerate(failing):
         for fault in bringup.diagnose(proto, spec, folder / str(number), inputs=feeds, budget=30).faults:
             if any(one.name == "onnx.reference" and one.sides_with == "reference" for one in fault.opinions):

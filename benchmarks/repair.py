@@ -18,7 +18,7 @@ import numpy as np
 import onnx
 
 from bringup.formats.hub import download
-from tests.relay.support import run as on_reference
+from tests.formats.relay.support import run as on_reference
 from tests.support.real_faults import NAMES, UNSTEADY, bury, real_fault
 from tests.support.real_models import MINILM, PIPER
 

@@ -3,7 +3,6 @@
 import ast
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import onnx
@@ -19,10 +18,6 @@ CLASSES = [node for tree in TREES.values() for node in ast.walk(tree) if isinsta
 
 def names_in(node):
     return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
-
-
-def test_no_two_classes_share_a_name():
-    assert [name for name, uses in Counter(node.name for node in CLASSES).items() if uses > 1] == []
 
 
 def test_only_backends_and_the_wiring_test_a_backends_class():

@@ -39,7 +39,8 @@ def correct_node(node: Any, types: dict[str, int]) -> list[Any]:
         "DynamicQuantizeMatMul": {1: 3},
         "DynamicQuantizeLSTM": {1: 9, 2: 11},
     }
-    kinds, result = onnx.TensorProto, next(filter(None, node.output), "")
+    kinds = onnx.TensorProto
+    result = next(filter(None, node.output), "")
     nodes: list[Any] = []
 
     def add(op: str, *inputs: str, **attributes: Any) -> str:
@@ -96,7 +97,8 @@ def round_outputs(node: Any, types: dict[str, int], halves: set[str]) -> list[An
     """
     import onnx
 
-    half, nodes = onnx.TensorProto.FLOAT16, []
+    half = onnx.TensorProto.FLOAT16
+    nodes = []
     reads_half = any(name in halves or types.get(name) == half for name in node.input)
     is_cast = any(attribute.name == "to" and attribute.i == half for attribute in node.attribute)
     may_be = is_cast or (reads_half and not any(word in node.op_type for word in ("Sequence", "Optional")))
@@ -137,7 +139,8 @@ def corrected(data: bytes) -> bytes | None:
         }
         types.update({info.name: info.type.tensor_type.elem_type for info in described} | others)
         types.update({tensor.name: tensor.data_type for tensor in typed.initializer})
-        changed, nodes = False, []
+        changed = False
+        nodes = []
         for node, twin in zip(graph.node, typed.node, strict=True):
             for attribute, other in zip(node.attribute, twin.attribute, strict=True):
                 changed |= attribute.HasField("g") and correct(attribute.g, other.g)

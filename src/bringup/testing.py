@@ -6,9 +6,9 @@ import tempfile
 from typing import Any
 
 from bringup.backends.registry import BackendSpec
+from bringup.diagnosis.job import diagnose
+from bringup.diagnosis.result import Diagnosis
 from bringup.formats.sources import format_of
-from bringup.jobs.diagnose import diagnose
-from bringup.results.verdicts import Diagnosis
 from bringup.text import listing, printable
 
 __all__ = ["assert_agrees"]
@@ -37,7 +37,8 @@ def assert_agrees(
         model = model, inputs
     elif inputs is not None:
         options["inputs"] = inputs
-    folder, failed = output or tempfile.mkdtemp(prefix="bringup-failure-"), False
+    folder = output or tempfile.mkdtemp(prefix="bringup-failure-")
+    failed = False
     try:
         result = diagnose(model, backend, folder, **options)  # type: ignore[arg-type]
         failed = result.verdict != "pass" and not (allow_drift and result.verdict == "drift")

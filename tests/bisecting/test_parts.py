@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from bringup import graph
-from bringup.bisecting.boundary import Boundary
 from bringup.bisecting.environments import open_environments
 from bringup.bisecting.models import forms_of, header_of
+from bringup.bisecting.search import Boundary
 from bringup.errors import SetupError
 
 

@@ -7,7 +7,7 @@ import inspect
 import click
 
 from bringup.cli.main import bringup as group
-from bringup.jobs.options import Options
+from bringup.frame.options import Options
 
 MODULES = [
     "bringup",

@@ -7,7 +7,7 @@ import bringup
 from bringup.fuzzing.onnx_cases import OnnxGenerator
 from bringup.fuzzing.patterns import PATTERNS
 from bringup.graph import load
-from bringup.results.sweeps import Trial
+from bringup.sweeping.result import Trial
 from bringup.sweeping.support import support_row
 from tests.support.models import text_model
 

@@ -48,15 +48,15 @@ def test_a_near_miss_finds_a_real_fault_of_an_optimiser(tmp_path):
 def test_generated_pytorch_calls_run_as_one_module(tmp_path):
     import torch
 
-    from bringup.fuzzing.torch_bench import TorchBench
     from bringup.fuzzing.torch_cases import TorchGenerator
+    from bringup.fuzzing.torch_runner import TorchCaseRunner
 
     generator = TorchGenerator.of(0, (), None)
     cases = [
         next(filter(None, (generator.draw(subject, number) for number in range(30))))
         for subject in generator.subjects
     ]
-    source = TorchBench(None, tmp_path)._written(cases).removesuffix(":build")
+    source = TorchCaseRunner(None, tmp_path)._written(cases).removesuffix(":build")
     exec(Path(source).read_text(), names := {"__file__": source})
     module, inputs = names["build"]()
     outputs = module(*inputs)

@@ -7,7 +7,7 @@ from bringup import graph
 from bringup.graph.refine import describe_values
 from bringup.graph.shapes import contradiction, fits, infer
 from bringup.rules.facts import Facts
-from tests.relay.support import run
+from tests.formats.relay.support import run
 from tests.rules.support import parse, rewritten
 from tests.rules.test_builtin import Draw
 

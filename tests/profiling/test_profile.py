@@ -10,11 +10,11 @@ import onnxruntime
 import pytest
 
 import bringup
-from bringup.backends.kernels import KernelTime
+from bringup.backends.abilities import KernelTime
 from bringup.backends.ort import OnnxRuntime, compile_ort
 from bringup.comparison.analysis import GraphAnalysis
-from bringup.profiling.kernels import nodes_of_kernels
-from bringup.results.profiles import Timing
+from bringup.profiling.layers import nodes_of_kernels
+from bringup.results.timing import Timing
 from bringup.workers.timing import Repeats, time_runs
 from tests.support import planted
 from tests.support.command import ROOT

@@ -4,7 +4,7 @@ from onnx import helper
 
 from bringup import graph
 from bringup.rules import apply_rules, find_rules
-from tests.relay.support import run
+from tests.formats.relay.support import run
 
 
 def parse(text, opset=18):

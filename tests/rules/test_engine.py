@@ -7,7 +7,7 @@ import bringup as library
 from bringup import graph
 from bringup.errors import UndecidedError, UsageError
 from bringup.rules import find_rules, rule
-from tests.relay.support import run
+from tests.formats.relay.support import run
 from tests.rules.support import assert_same, ops, parse, rewritten
 from tests.support.command import bringup
 

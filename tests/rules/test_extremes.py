@@ -13,7 +13,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
 from bringup import graph
-from tests.relay.support import run
+from tests.formats.relay.support import run
 from tests.rules import operator_models, test_builtin
 from tests.rules.support import build, node, ops, parse, rewritten
 from tests.rules.test_builtin import Draw

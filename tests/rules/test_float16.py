@@ -10,7 +10,7 @@ import bringup
 from bringup import graph
 from bringup.rules import all_rules, apply_rules
 from bringup.workarounds.rewrites import local_rewrites
-from tests.relay.support import run
+from tests.formats.relay.support import run
 from tests.rules import operator_models, test_builtin
 from tests.rules.support import build, node, ops, parse, rewritten
 from tests.rules.test_builtin import Draw

@@ -13,7 +13,7 @@ from bringup import graph
 from bringup.formats.registry import open_model
 from bringup.formats.relay import load_relay
 from bringup.graph.interface import fix_dims
-from tests.relay.support import plausible, run
+from tests.formats.relay.support import plausible, run
 from tests.rules.support import parse
 from tests.support.command import bringup, shared
 from tests.support.real_models import MINILM, exported

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from bringup.backends.base import Backend, Explanation, Runner
 from bringup.backends.command_calls import SCRIPT, call_commands, fill_in
 from bringup.backends.command_line import CommandLine, Words, mentions
+from bringup.backends.reopening import opening_by_spec
 from bringup.backends.scripts import script_of
 from bringup.errors import BackendError, SetupError
 from bringup.text import printable, quote, shorten
@@ -30,11 +31,6 @@ _VERSION_SECONDS = 60
 
 
 class Command(Backend):
-    # Stored reproducers hold pickles that lack these.
-    _compilers: Sequence[Words] = ()
-    _has_keys = False
-    _given_name = _version = ""
-
     def __init__(self, line: CommandLine) -> None:
         for words in filter(None, (*line.compile, line.run, line.version)):
             # What was compiled may itself be the program to run.
@@ -44,8 +40,12 @@ class Command(Backend):
                 )
         self.name = line.name or f"cmd:{Path([line.run, *line.compile][-1][0]).name}"
         super().__init__()
-        self._compilers, self._words, self._has_keys = line.compile, line.run, line.has_keys
-        self._given_name, self._folder = line.name, os.getcwd()
+        self._compilers = line.compile
+        self._words = line.run
+        self._has_keys = line.has_keys
+        self._given_name = line.name
+        self._spec = line.spec
+        self._folder = os.getcwd()
         self._version = _version_from(fill_in(line.version, {}, escapes=True)) if line.version else ""
         if mentions(line.run, "{input.raw}"):  # The tool can learn an input's shape only from the model.
             self.open_shapes = "none"
@@ -112,6 +112,10 @@ class Command(Backend):
 
     def script(self) -> str:
         return script_of(*SCRIPT, **self._settings())
+
+    def opening(self, variable: str) -> list[str]:
+        (line,) = opening_by_spec(variable, self._spec)
+        return [f"with contextlib.chdir({self._folder!r}):", f"    {line}"]
 
     def explain(self, error: BaseException) -> Explanation:
         if (status := vars(error).get("status")) is None:

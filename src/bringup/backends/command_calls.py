@@ -135,7 +135,8 @@ def read_raw_files(files: Sequence[str], model: Any, folder: str, feeds: Mapping
         if not os.path.isfile(file):
             raise RuntimeError(f"The command succeeded, but left no {{output.raw}} file for output {at}")
         declared = model.graph.output[at].type.tensor_type
-        dtype, data = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type), np.fromfile(file, np.uint8)
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type)
+        data = np.fromfile(file, np.uint8)
         array = data if data.size % dtype.itemsize else data.view(dtype)
         shape = tuple(dim.dim_value if dim.HasField("dim_value") else -1 for dim in declared.shape.dim)
         if not declared.HasField("shape") or -1 in shape or math.prod(shape) != array.size:
@@ -157,7 +158,8 @@ def call_commands(
     import onnx
 
     model = onnx.load(path, load_external_data=False)
-    names, kept = [info.name for info in model.graph.output], tempfile.mkdtemp()
+    names = [info.name for info in model.graph.output]
+    kept = tempfile.mkdtemp()
 
     def call(command: list[str], paths: dict[str, list[str]]) -> None:
         with own_copy(path) if "{model}" in " ".join(command) else contextlib.nullcontext("") as copied:

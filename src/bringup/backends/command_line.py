@@ -5,12 +5,12 @@ import re
 import shlex
 from dataclasses import dataclass
 
+from bringup.backends.registry import COMMAND_SPEC
 from bringup.errors import BackendError
 from bringup.text import quote, suggest
 
 Words = list[str]
 
-_SPEC = re.compile(r"(?:([^\s:=]+)=)?cmd:(.*)", re.S)
 _KEY = r"\s*(compile|run|version)="
 # Quoted text is matched too, so that a key inside it is passed over.
 _QUOTED_OR_KEY = re.compile(rf"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|(?:^|,){_KEY}""", re.S)
@@ -38,10 +38,7 @@ class CommandLine:
     run: Words
     version: Words
     has_keys: bool
-
-
-def is_command(spec: str) -> bool:
-    return bool(_SPEC.fullmatch(spec))
+    spec: str  # As the user wrote it.
 
 
 def mentions(words: Words, placeholder: str) -> bool:
@@ -49,9 +46,10 @@ def mentions(words: Words, placeholder: str) -> bool:
 
 
 def read_command_line(spec: str) -> CommandLine:
-    found = _SPEC.fullmatch(spec)
+    found = COMMAND_SPEC.fullmatch(spec)
     assert found is not None
-    name, text = found[1] or "", found[2]
+    name = found[1] or ""
+    text = found[2]
     # Only a line that begins with a key has keys, since a tool's own arguments may hold `,version=`.
     has_keys = bool(re.match(_KEY, text))
     commands = _by_key(text) if has_keys else [("run", _split(text))]
@@ -60,7 +58,7 @@ def read_command_line(spec: str) -> CommandLine:
         raise BackendError(f"cmd: needs one run=, and takes at most one version=. Write it as {_FORMS}.")
     for key, words in commands:
         _refuse_unknown(words, key, [one for one in _ALLOWED[key] if compilers or one != "{compiled}"])
-    line = CommandLine(name, compilers, runs[0], versions[0] if versions else [], has_keys)
+    line = CommandLine(name, compilers, runs[0], versions[0] if versions else [], has_keys, spec)
     _require_placeholders(line)
     return line
 

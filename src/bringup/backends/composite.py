@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, Self
 
-from bringup.backends.base import Ability, Backend, Explanation
+from bringup.backends.abilities import CompilesInStages, HasOwnForm, NamesFailingPass, Switches, stages_of
+from bringup.backends.base import Backend, Explanation
 from bringup.errors import CrashError, SetupError
 
 
@@ -17,7 +18,9 @@ class PartError(Exception):
 
     def __init__(self, backend: Backend, compiling: bool, cause: Exception) -> None:
         super().__init__(f"{type(cause).__name__}: {cause}")
-        self.backend, self.compiling, self.cause = backend, compiling, cause
+        self.backend = backend
+        self.compiling = compiling
+        self.cause = cause
 
 
 @contextmanager
@@ -68,14 +71,15 @@ class Wrapper(Composite):
     """Runs one backend in another way or place, and passes on each of its abilities in `forwards`."""
 
     backend: Backend
-    forwards: ClassVar[tuple[Ability, ...]] = ()
+    forwards: ClassVar[tuple[type, ...]] = ()
 
     def __init__(self, backend: Backend) -> None:
         self.name = backend.name
         super().__init__()
         self.backend = backend
-        self.stages = backend.stages if self.can("compile_to") else ()
-        self.open_shapes, self.has_integer_kernels = backend.open_shapes, backend.has_integer_kernels
+        self.stages = stages_of(backend)
+        self.open_shapes = backend.open_shapes
+        self.has_integer_kernels = backend.has_integer_kernels
         self.by_design = backend.by_design
 
     @property
@@ -86,7 +90,7 @@ class Wrapper(Composite):
         """Return the wrapped backend, with any options that compiling for the wrapper takes."""
         return self.backend
 
-    def can(self, ability: Ability) -> bool:
+    def can(self, ability: type) -> bool:
         return ability in self.forwards and self.backend.can(ability)
 
     def explain(self, error: BaseException) -> Explanation:
@@ -94,19 +98,19 @@ class Wrapper(Composite):
         return super().explain(error) if is_ours else self.backend.explain(error)
 
     def own_form(self, path: Path) -> Mapping[str, str | bytes]:
-        return self.backend.own_form(path)
+        return self.backend.ability(HasOwnForm).own_form(path)
 
     def compile_to(self, path: Path, stage: str) -> None:
-        self.builder().compile_to(path, stage)
+        self.builder().ability(CompilesInStages).compile_to(path, stage)
 
     def failing_pass(self, path: Path) -> str:
-        return self.builder().failing_pass(path)
+        return self.builder().ability(NamesFailingPass).failing_pass(path)
 
     def switches(self, path: Path) -> list[str]:
-        return self.backend.switches(path)
+        return self.backend.ability(Switches).switches(path)
 
     def without(self, switches: Sequence[str]) -> Backend:
-        return self._around(self.backend.without(switches))
+        return self._around(self.backend.ability(Switches).without(switches))
 
     def with_options(self, options: Mapping[str, str]) -> Self:
         return self._around(self.backend.with_options(options))

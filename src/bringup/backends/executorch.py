@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.assignment import AssignedOp, Assignment
-from bringup.backends.base import Ability, Backend, Details, Explanation, installed_version
+from bringup.backends.abilities import AssignedOp, Assignment, Assigns, Details, FallsBack, Saves
+from bringup.backends.base import Backend, Explanation
 from bringup.backends.exporting import ExportingBackend, module_with_example, one_thread
 from bringup.backends.pytorch import Compiled, as_graph_module
+from bringup.backends.versions import installed_version
 from bringup.errors import BackendError
 
 _DELEGATES = {"xnnpack": "xnnpack", "portable": "portable", "none": "portable", "tosa": "tosa"}
@@ -30,7 +31,8 @@ def xnnpack_partitioner(is_kept: Any) -> Any:
 
     partitioner = XnnpackPartitioner()
     for config in partitioner.target_partitioner_configs.values() if is_kept else ():
-        check, members = config.check_constraints, config.get_partition
+        check = config.check_constraints
+        members = config.get_partition
         config.check_constraints = lambda node, ep, check=check: not is_kept(node) and check(node, ep)
         config.get_partition = lambda *args, members=members: [n for n in members(*args) if not is_kept(n)]
     return partitioner
@@ -57,7 +59,8 @@ def lower(module: Any, inputs: list[Any], delegate: str, off_delegate: Any = Non
         module = as_graph_module(module)
         for node in module.graph.nodes:  # Lowering renames and splits calls, and passes this key on.
             node.meta["custom"] = {"source": node.name}
-    kept, partitioners = is_kept if off_delegate else None, []
+    kept = is_kept if off_delegate else None
+    partitioners = []
     if delegate != "portable":
         partitioners.append(tosa_partitioner(kept) if delegate == "tosa" else xnnpack_partitioner(kept))
     return to_edge_transform_and_lower(
@@ -89,7 +92,8 @@ def run_lowered(module: Any, inputs: list[Any], **settings: Any) -> Compiled:
     """Run the lowered program in PyTorch, and any part that TOSA took on Arm's reference model."""
     import contextlib
 
-    lowered, dispatch = lower(module, inputs, **settings).exported_program().module(), contextlib.nullcontext
+    lowered = lower(module, inputs, **settings).exported_program().module()
+    dispatch = contextlib.nullcontext
     if any("call_delegate" in str(node.target) for node in lowered.graph.nodes):
         from executorch.backends.arm.test.runner_utils import TosaReferenceModelDispatch
 
@@ -103,7 +107,7 @@ def run_lowered(module: Any, inputs: list[Any], **settings: Any) -> Compiled:
 
 
 class ExecuTorch(ExportingBackend):
-    name = extra = "executorch"
+    name = "executorch"
     packages = modules = ("executorch", "torch")
     known_options = ("delegate",)
     file_name = "model.pte"
@@ -135,7 +139,7 @@ class ExecuTorch(ExportingBackend):
     def recipe(self) -> tuple[list[Callable[..., Any]], dict[str, Any]]:
         partitioners = {"xnnpack": [xnnpack_partitioner], "tosa": [tosa_partitioner], "portable": []}
         running: list[Callable[..., Any]] = (
-            [start_pte, compile_executorch] if self.can_save else [run_lowered]
+            [start_pte, compile_executorch] if self.can(Saves) else [run_lowered]
         )
         tracing = [as_graph_module] if self.fallback else []
         settings = {"delegate": self._delegate} | ({"off_delegate": self.fallback} if self.fallback else {})
@@ -147,11 +151,11 @@ class ExecuTorch(ExportingBackend):
     def start(self, data: bytes, details: Details) -> Compiled:
         return start_pte(data)
 
-    def can(self, ability: Ability) -> bool:
-        if ability in ("assign", "falling_back"):
+    def can(self, ability: type) -> bool:
+        if ability in (Assigns, FallsBack):
             return self._delegate != "portable"
         # No runtime has the TOSA delegate: it is what an Arm compiler takes as its input.
-        return super().can(ability) and (ability != "save" or self._delegate != "tosa")
+        return super().can(ability) and (ability is not Saves or self._delegate != "tosa")
 
     def switches(self, path: Path) -> list[str]:
         return [] if self._delegate == "portable" else ["delegate"]
@@ -183,7 +187,8 @@ class ExecuTorch(ExportingBackend):
             mock.patch.object(WhyNoPartitionReporter, "report_reject", note),
         ):
             edge = lower(*module_with_example(path), self._delegate, self.fallback)
-        module, ops = edge.exported_program().graph_module, []
+        module = edge.exported_program().graph_module
+        ops = []
         for number, node in enumerate(_calls(module)):
             if "call_delegate" in str(node.target):
                 inner = _calls(getattr(module, node.args[0].target).original_module)
@@ -215,7 +220,7 @@ class ExecuTorch(ExportingBackend):
 class _EdgeProgram(ExecuTorch):
     """What the export made, run by PyTorch's kernels."""
 
-    def can(self, ability: Ability) -> bool:
+    def can(self, ability: type) -> bool:
         return False
 
 

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
-from bringup.backends.base import Details, Runner
+from bringup.backends.abilities import Details
+from bringup.backends.base import Runner
 from bringup.backends.pytorch import Compiled, TorchBackend
 
 
@@ -99,7 +100,8 @@ def _flattened(module: Any, args: Any, kwargs: Any) -> Callable[..., Any]:
     class Flat(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.model, self.training = module, module.training
+            self.model = module
+            self.training = module.training
 
         def forward(self, *tensors: Any) -> Any:
             given = iter(tensors)

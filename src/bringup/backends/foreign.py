@@ -10,8 +10,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from bringup.backends.abilities import Switches
 from bringup.backends.base import Backend, Explanation, Runner
 from bringup.backends.composite import Wrapper
+from bringup.backends.reopening import opening_by_spec
 from bringup.backends.scripts import script_of
 from bringup.errors import BackendError, SetupError
 from bringup.text import source_of
@@ -92,7 +94,8 @@ def call_python(path: Path, python: str, server: str, source: str) -> Runner:
         env = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "PYTHONHOME")}
         pipe = subprocess.PIPE
         state["process"] = subprocess.Popen([python, "-c", server], stdin=pipe, stdout=pipe, env=env)
-    process, number = state["process"], state["count"]
+    process = state["process"]
+    number = state["count"]
     state["count"] += 1
 
     def ask(text: str, argument: Any) -> Any:
@@ -117,7 +120,7 @@ def call_python(path: Path, python: str, server: str, source: str) -> Runner:
 
 class Foreign(Wrapper):
     # Other abilities would ask this environment's version. Switches are only names, which a probe then tries.
-    forwards = ("switches",)
+    forwards = (Switches,)
 
     def __init__(self, backend: Backend, python: str) -> None:
         super().__init__(backend)
@@ -129,13 +132,12 @@ class Foreign(Wrapper):
         self._python = program
         self._found = self._installed()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Reproducers of the first release hold pickles that have the wrapped backend as `_backend`."""
-        vars(self).update({"backend": state.get("_backend")} | state)
-
     @property
     def label(self) -> str:
-        return f"{self.backend.label}{',' if self.backend.options else ':'}python={self.options['python']}"
+        return self._label_with(self.options["python"])
+
+    def _label_with(self, python: str) -> str:
+        return f"{self.backend.label}{',' if self.backend.options else ':'}python={python}"
 
     def preload(self) -> None:
         """The backend need not be installed in this environment."""
@@ -157,6 +159,9 @@ class Foreign(Wrapper):
 
     def script(self) -> str:
         return script_of(pack, unpack, call_python, **self._settings())
+
+    def opening(self, variable: str) -> list[str]:
+        return opening_by_spec(variable, self._label_with(self._python))
 
     def explain(self, error: BaseException) -> Explanation:
         if isinstance(error, ChildProcessError):

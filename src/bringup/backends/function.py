@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from bringup.backends.base import Backend, Explanation, Runner
+from bringup.backends.reopening import opening_by_pickle, opening_by_spec
 from bringup.backends.scripts import own_copy, script_of
 from bringup.errors import BackendError
 from bringup.user_code import find_function, import_file
@@ -118,6 +119,9 @@ class FileFunction(_UserBackend):
             import_file, own_copy, call_function, call_file, file=str(self.file), name=self._function
         )
 
+    def opening(self, variable: str) -> list[str]:
+        return opening_by_spec(variable, self.identity)
+
 
 class LiveFunction(_UserBackend):
     """A function object. It stays pickled until a worker needs it, so the fork server imports none of it."""
@@ -159,3 +163,8 @@ class LiveFunction(_UserBackend):
         return script_of(
             own_copy, call_function, call_pickled, pickled=base64.b64encode(self._pickled).decode()
         )
+
+    def opening(self, variable: str) -> list[str]:
+        if self._home:
+            return FileFunction(Path(self._home[0]), self._home[1]).opening(variable)
+        return opening_by_pickle(variable, self._pickled)

@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.base import Backend, Details, Explanation, Runner, require_native
+from bringup.backends.abilities import Details, require_native
+from bringup.backends.base import Backend, Explanation, Runner
 from bringup.backends.iree_files import IREE_RUNTIME, MODULE, PARAMETERS
 from bringup.backends.machines import Machine, cpu_features, machine_of, this_machine
 from bringup.backends.scripts import script_of
@@ -114,7 +115,6 @@ class Iree(Backend):
     name = "iree"
     packages = ("iree-base-compiler", "iree-base-runtime")
     modules = ("iree",)
-    extra = "iree"
     device_runtime = IREE_RUNTIME
     known_options = ("device", "target", "triple", "cpu", "opset")
     stages = tuple(
@@ -135,7 +135,8 @@ class Iree(Backend):
         import iree.runtime
         import numpy as np
 
-        settings, is_local = self._settings(), "triple" not in self.options
+        settings = self._settings()
+        is_local = "triple" not in self.options
         if all(key == "opset" or _SWITCHES.get(key) == value for key, value in self.options.items()):
             return  # These are known to be valid.
         try:
@@ -239,7 +240,8 @@ class Iree(Backend):
         return self.options.keys() <= {"opset", *_SWITCHES}
 
     def _settings(self) -> dict[str, Any]:
-        device, opset = self.options.get("device", "local-task"), self.options.get("opset")
+        device = self.options.get("device", "local-task")
+        opset = self.options.get("opset")
         if opset is not None and not opset.isdecimal():
             raise BackendError("iree: opset must be a number, as in iree:opset=17.")
         target = self.options.get("target", _TARGETS.get(device.partition("://")[0], "llvm-cpu"))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.base import Details, DeviceProgram, DeviceRuntime
+from bringup.backends.abilities import Details, DeviceProgram, DeviceRuntime
 from bringup.errors import DeviceError
 from bringup.text import printable
 
@@ -20,7 +20,8 @@ def _run_on_device(
 ) -> list[Any]:
     import numpy as np
 
-    dtypes, driver = details["outputs"], details["driver"]
+    dtypes = details["outputs"]
+    driver = details["driver"]
     if not re.fullmatch(r"[\w:/.-]+", driver):
         raise DeviceError(f"IREE's device {printable(driver)} cannot be named to its program on a device.")
     words = [f"--device={driver}", f"--module={program.place(MODULE)}"]

@@ -1,4 +1,4 @@
-"""Finding the C compiler that links code for another machine."""
+"""FuzzFinding the C compiler that links code for another machine."""
 
 import os
 import shutil
@@ -20,7 +20,8 @@ def find_compiler(machine: Machine, name: str = "gcc", triple: str | None = None
     prefix = f"{'arm' if machine.is_arm32 else machine.architecture}-linux-{abi}"
     is_native = machine.is_like(this_machine())
     if is_native and abi == machine.abi:
-        names, package = [name, {"gcc": "cc", "g++": "c++"}[name]], name
+        names = [name, {"gcc": "cc", "g++": "c++"}[name]]
+        package = name
     else:
         names = [f"{start}-{name}" for start in (triple, prefix) if start]
         names += [f"musl-{name}"] if is_native and abi.startswith("musl") else []

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from bringup.backends.assignment import AssignedOp, Assignment
-from bringup.backends.base import Ability, Backend, Details, Explanation
+from bringup.backends.abilities import AssignedOp, Assignment, Details, FallsBack
+from bringup.backends.base import Backend, Explanation
 from bringup.backends.exporting import ExportingBackend, module_with_example, one_thread
 from bringup.backends.pytorch import Compiled
 from bringup.errors import BackendError
@@ -51,12 +51,13 @@ def start_tflite(data: bytes, resolver: str, wide: Any) -> Compiled:
 
 
 def compile_litert(module: Any, inputs: list[Any], resolver: str) -> Compiled:
-    data, results = convert_to_tflite(module, inputs), module(*(tensor.clone() for tensor in inputs))
+    data = convert_to_tflite(module, inputs)
+    results = module(*(tensor.clone() for tensor in inputs))
     return start_tflite(data, resolver, [at for at, result in enumerate(results) if result.itemsize == 8])
 
 
 class LiteRt(ExportingBackend):
-    name = extra = "litert"
+    name = "litert"
     packages: ClassVar[tuple[str, ...]] = ("litert-torch", "ai-edge-litert", "torch")
     modules: ClassVar[tuple[str, ...]] = ("litert_torch", "ai_edge_litert", "torch")
     known_options: ClassVar[tuple[str, ...]] = ("kernels",)
@@ -85,9 +86,9 @@ class LiteRt(ExportingBackend):
     def start(self, data: bytes, details: Details) -> Compiled:
         return start_tflite(data, _KERNELS[self._kernels], details["wide"])
 
-    def can(self, ability: Ability) -> bool:
+    def can(self, ability: type) -> bool:
         # A delegate takes every operator that it can, and a phone has no PyTorch to fall back on.
-        return super().can(ability) and ability != "falling_back"
+        return super().can(ability) and ability is not FallsBack
 
     def switches(self, path: Path) -> list[str]:
         names = list(_KERNELS)

@@ -30,7 +30,7 @@ def compile_opencv(path: Path) -> Runner:
 
 
 class OpenCv(Backend):
-    name = extra = "opencv"
+    name = "opencv"
     packages = modules = ("cv2",)
     is_stock = True
 

@@ -8,9 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.assignment import AssignedOp, Assignment
-from bringup.backends.base import Backend, Details, Explanation, Runner
-from bringup.backends.kernels import KernelTime
+from bringup.backends.abilities import AssignedOp, Assignment, Details, KernelTime
+from bringup.backends.base import Backend, Explanation, Runner
 from bringup.backends.machines import Machine, cpu_features, this_machine
 from bringup.backends.scripts import script_of
 from bringup.errors import BackendError
@@ -44,7 +43,8 @@ def compile_openvino(path: Path, device: str, config: dict[str, str]) -> Runner:
 def start_openvino(compiled: Any) -> Runner:
     import numpy as np
 
-    openvino, request = import_openvino(), compiled.create_infer_request()
+    openvino = import_openvino()
+    request = compiled.create_infer_request()
     # ONNX's codes for the types that numpy lacks. They go in and out as raw bytes, packed alike in both.
     special = {"bf16": 16, "f8e4m3": 17, "f8e5m2": 19, "u4": 21, "i4": 22, "f4e2m1": 23, "f8e8m0": 24}
 
@@ -84,7 +84,6 @@ def start_openvino(compiled: Any) -> Runner:
 class OpenVino(Backend):
     name = "openvino"
     packages = modules = ("openvino",)
-    extra = "openvino"
     known_options = ("device", "precision")
     stages = ("frontend",)
     open_shapes = "ranked"
@@ -99,7 +98,8 @@ class OpenVino(Backend):
         if not self.options:
             return
         openvino = import_openvino()
-        core, value = openvino.Core(), openvino.opset13.parameter([1], openvino.Type.f32)
+        core = openvino.Core()
+        value = openvino.opset13.parameter([1], openvino.Type.f32)
         try:
             model = openvino.Model(openvino.opset13.relu(value), [value])
             compiled = core.compile_model(model, *self._settings().values())
@@ -121,7 +121,8 @@ class OpenVino(Backend):
         return compile_openvino(path, **self._settings())
 
     def save(self, path: Path, folder: Path, weights_apart: bool) -> Details:
-        core, blob = import_openvino().Core(), io.BytesIO()
+        core = import_openvino().Core()
+        blob = io.BytesIO()
         core.compile_model(core.read_model(str(path)), *self._settings().values()).export_model(blob)
         (folder / _BLOB).write_bytes(blob.getbuffer())
         return {}
@@ -139,7 +140,8 @@ class OpenVino(Backend):
         from bringup.graph.save import save
         from bringup.graph.walk import is_constant, name_of, reads, writes
 
-        openvino, source = import_openvino(), load(path)
+        openvino = import_openvino()
+        source = load(path)
         makers = {name_of(value): node for node in source.graph for value in node.outputs}
 
         def nodes_of(op: Any) -> list[Any]:
@@ -166,7 +168,8 @@ class OpenVino(Backend):
         return Assignment(tuple(ops), has_partitions=False)
 
     def kernel_times(self, path: Path, feeds: Mapping[str, Any], runs: int) -> list[KernelTime]:
-        core, (device, config) = import_openvino().Core(), self._settings().values()
+        core = import_openvino().Core()
+        (device, config) = self._settings().values()
         compiled = core.compile_model(core.read_model(str(path)), device, config | {"PERF_COUNT": "YES"})
         run = start_openvino(compiled)
 

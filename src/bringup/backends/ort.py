@@ -9,9 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from bringup.backends.assignment import Assignment
-from bringup.backends.base import Ability, Backend, Details, Explanation, Runner
-from bringup.backends.kernels import KernelTime
+from bringup.backends.abilities import Assignment, Assigns, Details, KernelTime, TimesKernels
+from bringup.backends.base import Backend, Explanation, Runner
 from bringup.backends.machines import Machine, cpu_features, this_machine
 from bringup.backends.ort_profile import read_kernel_times
 from bringup.backends.ort_providers import (
@@ -132,7 +131,8 @@ class OnnxRuntime(Backend):
         return type(self)._compile(path, **self._settings())
 
     def save(self, path: Path, folder: Path, weights_apart: bool) -> Details:
-        settings, saved = self._settings(), str(folder / _OPTIMISED)
+        settings = self._settings()
+        saved = str(folder / _OPTIMISED)
 
         def save_with(config: Mapping[str, str], **more: str) -> None:
             type(self)._compile(path, **settings | {"config": settings.get("config", {}) | config}, **more)
@@ -158,10 +158,10 @@ class OnnxRuntime(Backend):
     def assign(self, path: Path) -> Assignment:
         return assignment_of(self._recording_session(path), path, {})
 
-    def can(self, ability: Ability) -> bool:
-        if ability == "kernel_times":  # Other providers' kernels are whole partitions, or end unseen.
+    def can(self, ability: type) -> bool:
+        if ability is TimesKernels:  # Other providers' kernels are whole partitions, or end unseen.
             return not self._short_name
-        return super().can(ability) and (ability != "assign" or bool(self._short_name))
+        return super().can(ability) and (ability is not Assigns or bool(self._short_name))
 
     def kernel_times(self, path: Path, feeds: Mapping[str, Any], runs: int) -> list[KernelTime]:
         settings = self._settings()
@@ -186,7 +186,8 @@ class OnnxRuntime(Backend):
         import onnxruntime as ort
         from onnxruntime.datasets import get_example
 
-        settings, options = self._settings(), ort.SessionOptions()
+        settings = self._settings()
+        options = ort.SessionOptions()
         options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, settings["level"])
         options.log_severity_level = 0
         # Only the log names the transformers, and it is written by native code.
@@ -242,7 +243,8 @@ class OnnxRuntime(Backend):
 
     @property
     def rounding(self) -> float:
-        provider, options = self._short_name, self._all_options
+        provider = self._short_name
+        options = self._all_options
         # NVIDIA's providers multiply in TensorFloat-32 unless told not to.
         tf32 = provider.startswith(("cuda", "tensorrt", "nvtensorrt")) and options.get("use_tf32") != "0"
         # QNN computes float32 in float16, except on its CPU backend.
@@ -258,7 +260,8 @@ class OnnxRuntime(Backend):
 
     def _settings(self) -> dict[str, Any]:
         options = self._all_options
-        level, threads = options.get("level", self.default_level), options.get("threads", "0")
+        level = options.get("level", self.default_level)
+        threads = options.get("threads", "0")
         if level not in _LEVELS or not threads.isdecimal():
             raise BackendError(
                 f"{self.name}: level must be one of {', '.join(_LEVELS)}, and threads a number."
@@ -288,7 +291,8 @@ class OnnxRuntime(Backend):
 
     def _trial_error(self) -> Exception | None:
         """Return why the provider takes no one-node model, or None if it takes one."""
-        strict, errors = self.with_options({"fallback": "refuse"})._settings(), []
+        strict = self.with_options({"fallback": "refuse"})._settings()
+        errors = []
         for body in ("{ y = Add(x, x) }", "<float[1,1,1,1] w = {2}> { y = Conv(x, w) }"):
             with tempfile.TemporaryDirectory() as folder:
                 (path := Path(folder, "trial.onnx")).write_bytes(_one_node_model(body))

@@ -6,7 +6,7 @@ import statistics
 from collections import defaultdict
 from pathlib import Path
 
-from bringup.backends.kernels import KernelTime
+from bringup.backends.abilities import KernelTime
 
 _CHANGES_OF_LAYOUT = ("ReorderInput", "ReorderOutput")
 _RESHAPE_FOR_GEMM = re.compile(r"gemm_(input|output)_reshape(_token_\d+)?")
@@ -31,7 +31,8 @@ def read_kernel_times(trace: Path, optimised: Path, runs: int) -> list[KernelTim
     after = {node.input[0]: node.output[0] for node in added.values() if "output" in node.name}
     kernels = []
     for name in filter(nodes.__contains__, times):
-        node, seconds = nodes[name], statistics.median(times[name][-runs:])
+        node = nodes[name]
+        seconds = statistics.median(times[name][-runs:])
         if name in added or node.op_type in _CHANGES_OF_LAYOUT:
             kernels.append(KernelTime(node.op_type, seconds))
             continue

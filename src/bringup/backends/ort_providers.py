@@ -8,7 +8,7 @@ from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.assignment import AssignedOp, Assignment
+from bringup.backends.abilities import AssignedOp, Assignment
 from bringup.errors import BackendError
 from bringup.text import quote, suggest
 
@@ -90,7 +90,8 @@ def assignment_of(session: Any, path: Path, reasons: Mapping[str, str]) -> Assig
     import onnx
 
     names = {node.name for node in onnx.load(path, load_external_data=False).graph.node}
-    ops, is_compiled = [], False
+    ops = []
+    is_compiled = False
     for number, part in enumerate(session.get_provider_graph_assignment_info()):
         is_compiled |= part.ep_name != CPU and len(part.get_nodes()) > 1
         for node in part.get_nodes():

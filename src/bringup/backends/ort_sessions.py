@@ -53,7 +53,8 @@ def open_session(path: Path, level: str, provider: Any = None, **extra: Any) -> 
     options.log_severity_level = 3
     options.optimized_model_filepath = extra.get("save_to", "")
     if extra.get("trace_to"):
-        options.enable_profiling, options.profile_file_prefix = True, extra["trace_to"]
+        options.enable_profiling = True
+        options.profile_file_prefix = extra["trace_to"]
     for key, value in extra.get("config", {}).items():
         options.add_session_config_entry(key, value)
     if extra.get("edited"):  # A model in memory does not say where its weights are.

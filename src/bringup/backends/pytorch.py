@@ -55,7 +55,8 @@ def as_graph_module(module: Any) -> Any:
         setattr(Proxy, f"__{name}__", traced(getattr(operator, name)))
     tracer: Any = torch.fx.Tracer()
     tracer.proxy = lambda node: Proxy(node, tracer)
-    names, module = module.calls, torch.fx.GraphModule(module, tracer.trace(module))
+    names = module.calls
+    module = torch.fx.GraphModule(module, tracer.trace(module))
     calls = [node for node in module.graph.nodes if node.op.startswith("call")]
     for node, (name, scopes) in zip(calls, names, strict=False):
         node.name, node.meta["nn_module_stack"] = name, {scope: (scope, "") for scope in scopes}
@@ -85,7 +86,9 @@ def with_eager_calls(module: Any, inputs: list[Any], names: Any, compile_part: A
     import torch
     from torch.fx.passes.split_module import split_module
 
-    module, stretches, number = as_graph_module(module), {}, 0
+    module = as_graph_module(module)
+    stretches = {}
+    number = 0
     for node in (node for node in module.graph.nodes if node.op.startswith("call")):
         call = node.args[0] if node.target is operator.getitem else node
         number += (call.name in names) != number % 2  # The odd stretches are eager.
@@ -99,7 +102,8 @@ def with_eager_calls(module: Any, inputs: list[Any], names: Any, compile_part: A
             part = self.fetch_attr(target)
             results = part(*args)
             if int(target.rpartition("_")[2]) % 2 == 0 and results is not None:
-                is_single, output = not isinstance(results, tuple), part.graph.output_node()
+                is_single = not isinstance(results, tuple)
+                output = part.graph.output_node()
                 output.args = (output.args,) if is_single else output.args  # Backends expect a tuple.
                 part.recompile()
                 compiled = compile_part(part, list(args))
@@ -156,7 +160,8 @@ def runner_of(
     model = ir.load(path)
     if is_untouched(model):
         return torch.no_grad()(partial(run_untouched, model, compile_program))
-    module, compiled = to_graph_module(model), list[Compiled]()
+    module = to_graph_module(model)
+    compiled = list[Compiled]()
     shows_effects = any(node.op_type == EFFECTS for node in model.graph)
 
     def run(feeds: Mapping[str, Any]) -> list[Any]:
@@ -177,7 +182,6 @@ class TorchBackend(Backend):
     takes = "fx"  # Its models hold pickles. Jobs give it only those that they made from the user's program.
     packages: ClassVar[tuple[str, ...]] = ("torch",)
     modules: ClassVar[tuple[str, ...]] = ("torch",)
-    extra = "torch"
     fallback: tuple[str, ...] = ()  # The calls that it must not take.
 
     @abstractmethod
@@ -288,7 +292,8 @@ class Fx(TorchBackend):
         if callable(spec):
             import cloudpickle
 
-            self._pickled, self._name = cloudpickle.dumps(spec), str(getattr(spec, "__name__", "function"))
+            self._pickled = cloudpickle.dumps(spec)
+            self._name = str(getattr(spec, "__name__", "function"))
         else:
             file, _, self._name = spec.rpartition(":")
             if not self._name or self._name.endswith(".py") or (file and not Path(file).is_file()):

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.assignment import Assignment
+from bringup.backends.abilities import Assignment
 from bringup.backends.ort import OnnxRuntime
 from bringup.backends.ort_providers import assignment_of
 from bringup.errors import BackendError
@@ -17,7 +17,7 @@ _SOCS = {"sm8550": "43", "sm8650": "57", "sm8750": "69", "sm8850": "87", "none":
 
 
 class Qnn(OnnxRuntime):
-    name = extra = "qnn"
+    name = "qnn"
     packages = ("onnxruntime-qnn", "onnxruntime")
     modules = ("onnxruntime_qnn", "onnxruntime")
     known_options = ("soc", "fallback", "level", "disable", "threads")

@@ -1,62 +1,64 @@
-"""Turning what a user calls a backend into one."""
+"""The one list of backends, and turning what a user calls a backend into one."""
 
 import importlib.metadata
+import pkgutil
 import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from bringup.backends.base import Backend
-from bringup.backends.command import Command
-from bringup.backends.command_line import is_command, read_command_line
-from bringup.backends.executorch import ExecuTorch
-from bringup.backends.foreign import Foreign
-from bringup.backends.function import FileFunction, Function, LiveFunction
-from bringup.backends.inductor import Inductor
-from bringup.backends.iree import Iree
-from bringup.backends.litert import LiteRt
-from bringup.backends.opencv import OpenCv
-from bringup.backends.openvino import OpenVino
-from bringup.backends.ort import OnnxRuntime, Reference
-from bringup.backends.pytorch import Eager, Fx
-from bringup.backends.qnn import Qnn
-from bringup.backends.torch_mlir import TorchMlir
-from bringup.backends.tract import Tract
-from bringup.backends.tvm import Tvm
-from bringup.backends.vela import Vela
 from bringup.errors import BackendError, BringupError
 from bringup.output import expanded
 from bringup.text import quote, suggest
 
-ENTRY_POINTS = "bringup.backends"
-BUILT_IN: dict[str, type[Backend]] = {
-    backend.name: backend
-    for backend in (
-        OnnxRuntime,
-        Reference,
-        Tvm,
-        Iree,
-        OpenVino,
-        Qnn,
-        Tract,
-        OpenCv,
-        Eager,
-        Inductor,
-        TorchMlir,
-        ExecuTorch,
-        LiteRt,
-        Vela,
-    )
-}
 
-_ALIASES = {
-    "onnxruntime": "ort",
-    "onnxrt": "ort",
-    "ov": "openvino",
-    "htp": "qnn",
-    "cv2": "opencv",
-    "tflite": "litert",
-    "apachetvm": "tvm",
-    "torchinductor": "inductor",
+@dataclass(frozen=True)
+class Entry:
+    """A built-in backend. Its file is imported only when it is named."""
+
+    place: str  # FILE:CLASS, in this package.
+    extra: str = ""  # The extra of bringup's that installs what it needs.
+    aliases: tuple[str, ...] = ()  # Other names that users type, in lower case and without dashes.
+    # For `bisect`: the packages that carry the release's number, if not the first of its `packages`; and
+    # what its script imports that those do not bring.
+    released_as: tuple[str, ...] = ()
+    also_needs: tuple[str, ...] = ()
+
+    def load(self) -> type[Backend]:
+        found: type[Backend] = pkgutil.resolve_name(f"{__package__}.{self.place}")
+        return found
+
+    @property
+    def install_command(self) -> str:
+        # pip takes the extra from the bringup that is installed, wherever that came from.
+        needs = f"'bringup[{self.extra}]'" if self.extra else " ".join(self.load().packages)
+        return f"pip install {needs}"
+
+
+BUILT_IN = {
+    "ort": Entry("ort:OnnxRuntime", aliases=("onnxruntime", "onnxrt")),
+    "reference": Entry("ort:Reference", also_needs=("onnx",)),
+    "tvm": Entry("tvm:Tvm", "tvm", ("apachetvm",), also_needs=("onnx",)),
+    "iree": Entry("iree:Iree", "iree", (), ("iree-base-compiler", "iree-base-runtime"), ("onnx",)),
+    "openvino": Entry("openvino:OpenVino", "openvino", ("ov",)),
+    "qnn": Entry("qnn:Qnn", "qnn", ("htp",), also_needs=("onnxruntime",)),
+    "tract": Entry("tract:Tract", "tract"),
+    "opencv": Entry("opencv:OpenCv", "opencv", ("cv2",), released_as=("opencv-python-headless",)),
+    "eager": Entry("pytorch:Eager", "torch"),
+    "inductor": Entry("inductor:Inductor", "torch", ("torchinductor",)),
+    "torch-mlir": Entry("torch_mlir:TorchMlir", "torch"),
+    "executorch": Entry("executorch:ExecuTorch", "executorch"),
+    "litert": Entry("litert:LiteRt", "litert", ("tflite",)),
+    "vela": Entry("vela:Vela", "vela"),
 }
+_FX = Entry("pytorch:Fx", "torch")  # It takes a name or a function, and no options.
+# These are made of other backends, so `open_backend` puts them together. Each is here with its options.
+COMPOSED = {"sim": ("target", "match", "format"), "split": ("TARGET", "node:NAME", "host")}
+ENTRY_POINTS = "bringup.backends"
+_RESERVED = (*BUILT_IN, *COMPOSED, "fx")
+COMMAND_SPEC = re.compile(r"(?:([^\s:=]+)=)?cmd:(.*)", re.S)
 _PROVIDERS = {
     "trt": "tensorrt",
     "tensorrt": "tensorrt",
@@ -64,25 +66,33 @@ _PROVIDERS = {
     "coreml": "coreml",
     "directml": "dml",
 }
-BackendSpec = str | Backend | Function
+BackendSpec = str | Backend | Callable[[str, dict[str, Any]], Any]
 
 
-def install_command(backend: type[Backend]) -> str:
-    # pip takes the extra from the bringup that is installed, wherever that came from.
-    needs = f"'bringup[{backend.extra}]'" if backend.extra else " ".join(backend.packages)
-    return f"pip install {needs}"
+def is_command(spec: str) -> bool:
+    return bool(COMMAND_SPEC.fullmatch(spec))
 
 
 def is_built_in(backend: Backend) -> bool:
     """Say whether a backend's label opens it again, as that of someone's subclass would not."""
-    return type(backend) in BUILT_IN.values()
+    return backend.name in BUILT_IN and type(backend) is BUILT_IN[backend.name].load()
+
+
+def built_in_backends() -> Iterator[Backend]:
+    """Yield each one at its default options. This imports all their files, and none of their compilers."""
+    return (entry.load()() for entry in BUILT_IN.values())
+
+
+def names_with(ability: type) -> list[str]:
+    return [backend.name for backend in built_in_backends() if backend.can(ability)]
 
 
 def usual_spelling(spec: str) -> str:
     """Take a built-in backend by its name in any case, or by its package's; and `~` in a path."""
     name, colon, settings = expanded(spec.strip()).partition(":")
     plain = re.sub(r"[-_ ]", "", name.lower())
-    known = {key.replace("-", ""): key for key in (*BUILT_IN, "sim", "split", "fx")} | _ALIASES
+    known = {key.replace("-", ""): key for key in _RESERVED}
+    known |= {alias: key for key, entry in BUILT_IN.items() for alias in entry.aliases}
     if plain not in known:
         return f"{name}{colon}{settings}"
     settings = re.sub(r"(^|=)(~[^/,=]*/)", lambda found: found[1] + expanded(found[2]), settings)
@@ -94,25 +104,45 @@ def resolve(spec: BackendSpec) -> Backend:
     if isinstance(spec, Backend):
         return spec
     if callable(spec):
-        return LiveFunction(spec)
+        return _live_function(spec)
     if is_command(spec):
         return _command(spec)
     name, _, settings = (spec := usual_spelling(spec)).partition(":")
     if name in BUILT_IN or name == "fx":
-        backend = BUILT_IN.get(name, Fx)
-        if backend.takes == "onnx" and "python" in (options := parse_options(settings)):
-            python = options.pop("python")
-            return Foreign(backend(options), python)
-        if None in backend.versions().values():
-            raise BackendError(f"The backend {name} is not installed. Run: {install_command(backend)}")
-        return Fx(settings) if name == "fx" else backend(parse_options(settings))
+        return _built_in(name, settings)
     if found := re.fullmatch(r"(.+\.py)(?::(.*))?", spec):
-        if not Path(found[1]).is_file():
-            raise BackendError(f"The backend file {found[1]} does not exist. Check the path.")
-        if not found[2]:
-            raise BackendError(f"Name the function to call, as in {found[1]}:run.")
-        return FileFunction(Path(found[1]), found[2])
+        return _file_function(found[1], found[2])
     return _plugin(name, parse_options(settings))
+
+
+def _built_in(name: str, settings: str) -> Backend:
+    entry = BUILT_IN.get(name, _FX)
+    backend: Any = entry.load()
+    if backend.takes == "onnx" and "python" in (options := parse_options(settings)):
+        from bringup.backends.foreign import Foreign
+
+        python = options.pop("python")
+        return Foreign(backend(options), python)
+    if None in backend.versions().values():
+        raise BackendError(f"The backend {name} is not installed. Run: {entry.install_command}")
+    made: Backend = backend(settings if entry is _FX else parse_options(settings))
+    return made
+
+
+def _file_function(file: str, function: str | None) -> Backend:
+    from bringup.backends.function import FileFunction
+
+    if not Path(file).is_file():
+        raise BackendError(f"The backend file {file} does not exist. Check the path.")
+    if not function:
+        raise BackendError(f"Name the function to call, as in {file}:run.")
+    return FileFunction(Path(file), function)
+
+
+def _live_function(function: Callable[..., Any], name: str | None = None) -> Backend:
+    from bringup.backends.function import LiveFunction
+
+    return LiveFunction(function, name)
 
 
 def parse_options(text: str) -> dict[str, str]:
@@ -127,13 +157,16 @@ def parse_options(text: str) -> dict[str, str]:
 
 
 def _command(spec: str) -> Backend:
+    from bringup.backends.command import Command
+    from bringup.backends.command_line import read_command_line
+
     line = read_command_line(spec)
     _require_free(line.name)
     return Command(line)
 
 
 def _require_free(name: str) -> None:
-    if name in (*BUILT_IN, "sim", "split", "fx"):  # Reports and stored files go by these names.
+    if name in _RESERVED:  # Reports and stored files go by these names.
         raise BackendError(f"{name} is a built-in backend. Give another name.")
     if not re.fullmatch(r"[\w.+-]*", name):
         raise BackendError(f"{quote(name)} cannot name a backend. Use letters, digits and . _ + -")
@@ -151,7 +184,8 @@ def split_name(spec: BackendSpec) -> tuple[str, BackendSpec]:
 def _plugin(name: str, options: dict[str, str]) -> Backend:
     points = {point.name: point for point in importlib.metadata.entry_points(group=ENTRY_POINTS)}
     if name not in points:
-        known, provider = [*BUILT_IN, "sim", "split", *points], _PROVIDERS.get(name.lower())
+        known = [*BUILT_IN, *COMPOSED, *points]
+        provider = _PROVIDERS.get(name.lower())
         hint = f" Through ONNX Runtime it is ort:provider={provider}." if provider else suggest(name, known)
         raise BackendError(
             f"There is no backend {quote(name)}.{hint} Choose from {', '.join(known)}, "
@@ -167,4 +201,4 @@ def _plugin(name: str, options: dict[str, str]) -> Backend:
         raise BackendError(f"The backend {name} ({points[name].value}) does not load: {error}") from error
     if options:
         raise BackendError(f"The backend {name} is a plain function, and takes no options.")
-    return LiveFunction(loaded, name)
+    return _live_function(loaded, name)

@@ -4,7 +4,6 @@ A function given here is copied as text into a script that has no bringup. So it
 inside itself, and use no constant of its module and no function that is not given with it.
 """
 
-import base64
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,18 +19,6 @@ def script_of(*functions: Callable[..., Any], **arguments: Any) -> str:
     sources = map(source_of, functions)
     settings = "".join(f", {key}={value!r}" for key, value in arguments.items())
     return "\n\n\n".join([*sources, f"def load(path):\n    return {functions[-1].__name__}(path{settings})"])
-
-
-def script_with_bringup(backend: object, arguments: tuple[str, ...] | None) -> str:
-    """Return a `load` that opens a backend by its `arguments`, or else from a pickle of it."""
-    import cloudpickle
-
-    if arguments is None:
-        pickled = base64.b64encode(cloudpickle.dumps(backend)).decode()
-        lines = ["import base64", "import pickle", f"backend = pickle.loads(base64.b64decode({pickled!r}))"]
-    else:
-        lines = ["import bringup", f"backend = bringup.open_backend({', '.join(map(repr, arguments))})"]
-    return "\n    ".join(["def load(path):", *lines, "backend.prepare()", "return backend.compile(path)"])
 
 
 def own_copy(path: Path) -> Any:

@@ -81,7 +81,8 @@ class TorchMlir(TorchBackend):
 
         from bringup.formats.pytorch.decode import example_tensor, to_graph_module
 
-        model, forms = ir.load(path), dict[str, str | bytes]()
+        model = ir.load(path)
+        forms = dict[str, str | bytes]()
         inputs = list(map(example_tensor, model.graph.inputs))
         for name, dialect in (("model.torch", "raw"), ("model", "linalg-on-tensors")):
             with contextlib.suppress(Exception):

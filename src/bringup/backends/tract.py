@@ -31,7 +31,7 @@ def compile_tract(path: Path) -> Runner:
 
 
 class Tract(Backend):
-    name = extra = "tract"
+    name = "tract"
     packages = modules = ("tract",)
     is_stock = True
 

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.base import Backend, Details, Explanation, Runner, require_native
+from bringup.backends.abilities import Details, require_native
+from bringup.backends.base import Backend, Explanation, Runner
 from bringup.backends.linkers import find_compiler
 from bringup.backends.machines import Machine, machine_of
 from bringup.backends.scripts import script_of
@@ -107,7 +108,6 @@ class Tvm(Backend):
     name = "tvm"
     packages = ("apache-tvm", "apache-tvm-ffi")
     modules = ("tvm", "tvm_ffi")
-    extra = "tvm"
     device_runtime = TVM_RUNTIME
     known_options = ("target", "triple", "cpu", "cc", "pipeline", "disable")
     stages = ("importer",)
@@ -130,7 +130,8 @@ class Tvm(Backend):
             raise BackendError(f"TVM refuses {self.label}: {str(error).strip().splitlines()[0]}") from error
         if self._is_tuned and target.kind.name != "llvm":
             raise BackendError("tvm: pipeline=tuned schedules for a CPU. Leave it out for this target.")
-        triple, cpu = self.options.get("triple"), self.options.get("cpu", "generic")
+        triple = self.options.get("triple")
+        cpu = self.options.get("cpu", "generic")
         codegen = tvm.target.codegen
         if cpu != "host" and not codegen.llvm_is_valid_cpu(cpu, triple or codegen.llvm_get_system_triple()):
             raise BackendError(
@@ -153,7 +154,9 @@ class Tvm(Backend):
         import onnx
         import tvm
 
-        model, settings, linker = onnx.load(path), self._settings(), self._linker()
+        model = onnx.load(path)
+        settings = self._settings()
+        linker = self._linker()
         weights = take_weights(model) if weights_apart else {}
         try:
             module = build_tvm(model, **settings, tune=tune_tvm)
@@ -282,7 +285,8 @@ class Tvm(Backend):
         return target | ({"mcpu": cpu} if cpu else {})
 
     def _linker(self) -> str:
-        triple, given = self.options.get("triple"), self.options.get("cc")
+        triple = self.options.get("triple")
+        given = self.options.get("cc")
         if given is None:
             return find_compiler(machine_of(triple), "gcc", triple)
         if not (found := shutil.which(given)):

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from bringup.backends.base import Details, DeviceProgram, DeviceRuntime
+from bringup.backends.abilities import Details, DeviceProgram, DeviceRuntime
 from bringup.errors import DeviceError
 
 LIBRARY = "model.so"
@@ -24,7 +24,8 @@ def take_weights(model: Any) -> dict[str, Any]:
     import onnx
 
     floats = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
-    graph, weights = model.graph, {}
+    graph = model.graph
+    weights = {}
     for index in reversed(range(len(graph.initializer))):
         tensor = graph.initializer[index]
         if tensor.data_type in floats and tensor.ByteSize() >= _LARGE_BYTES:

@@ -11,7 +11,8 @@ def schedule_block(schedule: Any, block: Any) -> None:
     """Share the outer loops among threads, and compute a small tile of the result in vector registers."""
     import math
 
-    loops, variables = schedule.get_loops(block), schedule.get(block).iter_vars
+    loops = schedule.get_loops(block)
+    variables = schedule.get(block).iter_vars
     sizes = [getattr(schedule.get(loop).extent, "value", 0) for loop in loops]  # 0 if it is dynamic.
     if len(loops) != len(variables) or any(variable.iter_type not in (0, 2) for variable in variables):
         return  # It is not a plain map or reduction.

@@ -10,9 +10,10 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bringup.backends.assignment import AssignedOp, Assignment
-from bringup.backends.base import Backend, Runner, installed_version
+from bringup.backends.abilities import AssignedOp, Assignment
+from bringup.backends.base import Backend, Runner
 from bringup.backends.litert import traced_tflite
+from bringup.backends.versions import installed_version
 from bringup.errors import BackendError, SetupError
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ _CANNOT_RUN = (
 
 
 class Vela(Backend):
-    name = extra = "vela"
+    name = "vela"
     takes = "fx"
     packages = ("ethos-u-vela", "ai-edge-litert")
     modules = ("ethosu", "ai_edge_litert")

@@ -1,1 +1,1 @@
-"""Finding the release, or the build, at which a backend's fault came or went."""
+"""FuzzFinding the release, or the build, at which a backend's fault came or went."""

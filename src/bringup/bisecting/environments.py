@@ -18,7 +18,9 @@ _MARK = "bringup-size"  # It holds the size in bytes, and its time is that of th
 
 class Environments:
     def __init__(self, folder: Path, installer: Installer, max_bytes: int) -> None:
-        self._folder, self._installer, self._max_bytes = folder, installer, max_bytes
+        self._folder = folder
+        self._installer = installer
+        self._max_bytes = max_bytes
 
     def holds(self, requirements: Sequence[str]) -> bool:
         return (self._place(requirements) / _MARK).exists()

@@ -39,7 +39,8 @@ class Installer:
             about = self._call([program, "-I", "-c", _ABOUT]).strip() if program else ""
         if not program or not re.match(r"3\.(9|\d\d)\.", about):
             raise UsageError(f"--python: {quote(python)} is not Python 3.9 or later. Name such a program.")
-        self.identity, self.python_version = about, about.split()[0]
+        self.identity = about
+        self.python_version = about.split()[0]
         self._python = program
         # An environment that uv made has no pip, and its owner's settings are then uv's.
         self._uv = None if importlib.util.find_spec("pip") else shutil.which("uv")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bringup.backends.base import Backend
 from bringup.backends.foreign import Foreign
-from bringup.backends.registry import BUILT_IN, parse_options, usual_spelling
+from bringup.backends.registry import BUILT_IN, built_in_backends, parse_options, usual_spelling
 from bringup.errors import UsageError
 from bringup.output import expanded
 from bringup.text import listing, quote, suggest
@@ -45,7 +45,7 @@ def line_between(builds: Sequence[NamedBuild], good: int, bad: int) -> BuildLine
 def portable_backend(spec: str) -> Backend:
     """Return a built-in backend that can run in another environment. This one need not have it."""
     name, _, settings = usual_spelling(spec).partition(":")
-    able = [key for key, one in BUILT_IN.items() if one.takes == "onnx" and one.script is not Backend.script]
+    able = [one.name for one in built_in_backends() if one.takes == "onnx"]
     if name not in able:
         raise UsageError(
             f"Releases and environments can be bisected for {', '.join(able)}, and not for {quote(name)}."
@@ -53,7 +53,7 @@ def portable_backend(spec: str) -> Backend:
         )
     options = parse_options(settings)
     options.pop("python", None)  # Each build has its own.
-    backend = BUILT_IN[name](options)
+    backend = BUILT_IN[name].load()(options)
     backend.script()  # Bad options are refused here, and not taken for a broken build.
     return backend
 
@@ -86,10 +86,12 @@ def listed_line(
             yield open_backend(spec)
 
     builds = [NamedBuild(_name(spec), partial(setups, spec)) for spec in specs]
-    names, last = [build.name for build in builds], len(specs) - 1
+    names = [build.name for build in builds]
+    last = len(specs) - 1
     if twice := [name for name in names if names.count(name) > 1]:
         raise UsageError(f"The build {quote(twice[0])} is listed twice. List each once.")
-    good_at, bad_at = _place("--good", good, specs), _place("--bad", bad, specs)
+    good_at = _place("--good", good, specs)
+    bad_at = _place("--bad", bad, specs)
     if good_at is None:
         good_at = last if bad_at == 0 else 0
     if bad_at is None:

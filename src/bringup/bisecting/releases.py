@@ -10,16 +10,13 @@ from packaging.version import InvalidVersion, Version
 
 from bringup.backends.base import Backend
 from bringup.backends.foreign import Foreign
+from bringup.backends.registry import BUILT_IN
 from bringup.bisecting.environments import Environments
 from bringup.bisecting.installer import Installer
 from bringup.bisecting.line import BuildLine, NamedBuild, line_between
 from bringup.errors import UsageError
 from bringup.text import quote
 
-# What carries the release's number, where that is not just the first of the backend's `packages`.
-_RELEASED_AS = {"iree": ("iree-base-compiler", "iree-base-runtime"), "opencv": ("opencv-python-headless",)}
-# What a backend's script always imports, and its packages do not bring.
-_ALSO_NEEDS = {"iree": ("onnx",), "tvm": ("onnx",), "qnn": ("onnxruntime",), "reference": ("onnx",)}
 # Wheels from before numpy 2 often set no upper bound. With it they fail to import, or give garbage.
 _OLD_NUMPY = "numpy<2"
 
@@ -50,8 +47,9 @@ def release_range(
             Requirement(text)
         except InvalidRequirement:
             raise UsageError(f"--with: {quote(text)} is not a requirement, such as 'onnx<1.17'.") from None
-    packages = (package,) if package else _RELEASED_AS.get(backend.name, backend.packages[:1])
-    others = (*_ALSO_NEEDS.get(backend.name, ()), *others)
+    entry = BUILT_IN[backend.name]
+    packages = (package,) if package else entry.released_as or backend.packages[:1]
+    others = (*entry.also_needs, *others)
     return ReleaseRange(backend, _version("--good", good), _version("--bad", bad), packages, others)
 
 
@@ -59,7 +57,8 @@ def release_line(
     wanted: ReleaseRange, installer: Installer, environments: Environments, needs_onnx: bool
 ) -> BuildLine:
     """`needs_onnx` is for a model whose inputs or outputs have a type that numpy lacks."""
-    package, ends = wanted.packages[0], (wanted.good, wanted.bad)
+    package = wanted.packages[0]
+    ends = (wanted.good, wanted.bad)
     versions = installer.releases(package, min(ends), max(ends))
     for end in ends:
         if end not in versions:

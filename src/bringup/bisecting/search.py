@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import onnx_ir as ir
 
 from bringup.backends.base import Backend
-from bringup.bisecting.boundary import Boundary
 from bringup.bisecting.line import BuildLine, NamedBuild
-from bringup.bisecting.trials import KnownFault, Trials, UnusableError
+from bringup.bisecting.result import BuildTrial
+from bringup.bisecting.trials import BuildTester, KnownFault, UnusableError
 from bringup.errors import OutOfTimeError, UndecidedError, UsageError
-from bringup.results.bisection import BuildTrial
 from bringup.search.failure import Failure
+from bringup.search.minimise import shortest_prefix
 from bringup.text import shorten
 
 
@@ -26,7 +27,7 @@ class Narrowed:
 
 
 def narrow_line(
-    line: BuildLine, trials: Trials, vet: Callable[[str, Failure], None], show: Callable[[str], None]
+    line: BuildLine, trials: BuildTester, vet: Callable[[str, Failure], None], show: Callable[[str], None]
 ) -> Narrowed:
     """`vet` gets the bad end's name and failure, and raises if that is not the fault that the user means."""
     show(f"Trying {line.bad.name}, the bad end")
@@ -34,7 +35,9 @@ def narrow_line(
     vet(line.bad.name, known.failure)
     show(f"Trying {line.good.name}, the good end")
     _require_good(good := trials.judge(line.good, known))
-    tried, boundary, finished = {bad.build: bad, good.build: good}, Boundary(len(line.builds)), True
+    tried = {bad.build: bad, good.build: good}
+    boundary = Boundary(len(line.builds))
+    finished = True
 
     def has_changed(place: int) -> bool | None:
         build = line.builds[place]
@@ -56,7 +59,7 @@ def narrow_line(
     )
 
 
-def _learn_fault(build: NamedBuild, trials: Trials) -> tuple[Trials, KnownFault, BuildTrial]:
+def _learn_fault(build: NamedBuild, trials: BuildTester) -> tuple[BuildTester, KnownFault, BuildTrial]:
     try:
         backend, form = trials.set_up(build)
         first = trials.failing(backend, form)
@@ -85,7 +88,7 @@ def _learn_fault(build: NamedBuild, trials: Trials) -> tuple[Trials, KnownFault,
     )
 
 
-def _shows(known: KnownFault, trials: Trials, backend: Backend, form: ir.Model) -> bool:
+def _shows(known: KnownFault, trials: BuildTester, backend: Backend, form: ir.Model) -> bool:
     with suppress(UnusableError):
         outcome = trials.failing(backend, form)
         return outcome is not None and known.is_shown_by(outcome)
@@ -103,3 +106,31 @@ def _require_good(trial: BuildTrial) -> None:
 
 def _sentence(reason: str) -> str:
     return shorten(reason, 400).rstrip(".") + "."
+
+
+class _SkippedError(Exception):
+    pass
+
+
+class Boundary:
+    """Invariant: the build at `low` is before the change, and that at `high` is after it. Both were tried."""
+
+    def __init__(self, length: int) -> None:
+        self.low = 0
+        self.high = length - 1
+        self._skipped: set[int] = set()
+
+    def narrow(self, has_changed: Callable[[int], bool | None]) -> None:
+        """Go on until only builds that gave None lie between. If this raises, the invariant still holds."""
+
+        def is_enough(places: list[int], size: int) -> bool:
+            place = places[size - 1]
+            if (changed := has_changed(place)) is None:
+                self._skipped.add(place)
+                raise _SkippedError
+            self.low, self.high = (self.low, place) if changed else (place, self.high)
+            return changed
+
+        while between := [at for at in range(self.low + 1, self.high) if at not in self._skipped]:
+            with suppress(_SkippedError):
+                shortest_prefix(len(between) + 1, partial(is_enough, between))

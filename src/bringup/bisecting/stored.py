@@ -33,8 +33,10 @@ class StoredReproducer:
 
     def with_expected(self, check: ModelCheck) -> ModelCheck:
         """The reference that the fault was found with may not be this job's, so its answers are used."""
-        sample, policy = check.samples[0], check.policy
-        path, expected = self.folder / "expected.npz", dict(sample.case.expected)
+        sample = check.samples[0]
+        policy = check.policy
+        path = self.folder / "expected.npz"
+        expected = dict(sample.case.expected)
         try:
             stored = read_npz(path)
             for name, value in sample.case.expected.items():
@@ -69,10 +71,12 @@ class StoredReproducer:
         Raises OSError or UsageError if the folder cannot be written.
         """
         issue = self.folder / _ISSUE
-        manifest, report = _manifest(self.folder), issue.read_bytes()
+        manifest = _manifest(self.folder)
+        report = issue.read_bytes()
         digests = manifest.get("sha256")
         is_unedited = isinstance(digests, dict) and digests.get(_ISSUE) == file_digest(issue)
-        start, body = b"<!-- bringup bisect %b " % topic.encode(), text.encode(errors="backslashreplace")
+        start = b"<!-- bringup bisect %b " % topic.encode()
+        body = text.encode(errors="backslashreplace")
         section = b"%b%b -->\n%b<!-- end -->\n" % (start, _digest(body), body)
         earlier = re.finditer(re.escape(start) + rb"(\w+) -->\n(.*?)<!-- end -->\n", report, re.S)
         if ours := next((found for found in earlier if found[1] == _digest(found[2])), None):

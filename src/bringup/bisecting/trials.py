@@ -12,13 +12,13 @@ import onnx_ir as ir
 from bringup.backends.base import Backend
 from bringup.bisecting.line import NamedBuild
 from bringup.bisecting.models import PLAIN_HEADER, header_of, trivial_case
+from bringup.bisecting.result import BuildTrial
 from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.first_check import ModelCheck
 from bringup.comparison.outcomes import Outcome
 from bringup.comparison.outputs import differences_in, failure_in
 from bringup.comparison.runner import RunOptions
 from bringup.errors import BackendError, DeviceError
-from bringup.results.bisection import BuildTrial
 from bringup.search.failure import Failure
 from bringup.text import without_paths
 from bringup.values.case import named
@@ -42,7 +42,8 @@ class KnownFault:
 
     def is_shown_by(self, outcome: Outcome) -> bool:
         """This is stricter than `Failure.matches`: years of releases hold other faults of the same nodes."""
-        known, failure = self.failure, outcome.failure
+        known = self.failure
+        failure = outcome.failure
         if failure is None or failure.kind != known.kind:
             return False
         if known.kind in ("crash", "hang"):
@@ -54,7 +55,7 @@ class KnownFault:
             return False
         if known.kind == "wrong-shape" or not self.has_steady_values:
             return True
-        near = replace(self.tolerance, usual=max(self.tolerance.usual or 0, _SAME_VALUES))
+        near = replace(self.tolerance, min_rtol=max(self.tolerance.min_rtol or 0, _SAME_VALUES))
         return all(
             name in outcome.actual and agree(outcome.actual[name], value, near)
             for name, value in self.outcome.actual.items()
@@ -63,11 +64,11 @@ class KnownFault:
 
 
 @dataclass(frozen=True)
-class Trials:
+class BuildTester:
     check: ModelCheck  # Its expected side is the reference of this environment, and never a build.
     forms: Sequence[ir.Model]  # Of the model, the truest first. A build gets the first that it can load.
 
-    def of_sample(self, outcome: Outcome) -> Trials:
+    def of_sample(self, outcome: Outcome) -> BuildTester:
         return replace(self, check=replace(self.check, samples=[outcome.sample], later=None))
 
     def judge(self, build: NamedBuild, known: KnownFault) -> BuildTrial:
@@ -142,7 +143,7 @@ class Trials:
         except BackendError as error:
             return str(error)
         failure = reply.failure or failure_in(
-            differences_in(case, named(case.model, reply.results[0]), Tolerance(usual=backend.rounding))
+            differences_in(case, named(case.model, reply.results[0]), Tolerance(min_rtol=backend.rounding))
         )
         return without_paths(failure.message or failure.kind) if failure else ""
 

@@ -12,7 +12,7 @@ def backends(as_json: bool) -> int:
     Example:
       bringup backends
     """
-    from bringup.jobs.backends import list_backends
+    from bringup.deployment.list_backends import list_backends
     from bringup.report.console import Screen
 
     found = list_backends()

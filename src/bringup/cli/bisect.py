@@ -51,8 +51,8 @@ def bisect(model: str, backend: str, as_json: bool, **options: Any) -> int:
       bringup bisect model.onnx -b ort --good 1.16.0 --bad 1.24.1
       bringup bisect out/fault-1-Relu nightly/*
     """
-    from bringup.jobs.bisect import bisect as run
-    from bringup.report.bisection import print_bisection
+    from bringup.bisecting.job import bisect as run
+    from bringup.bisecting.report import print_bisection
     from bringup.report.progress import show_status
 
     with show_status("Loading") as show:

@@ -21,9 +21,9 @@ def check(model: str, backend: str, as_json: bool, **options: Any) -> int:
     Example:
       bringup check model.onnx -b tvm --inputs sample.npz
     """
-    from bringup.jobs.check import check as run
+    from bringup.diagnosis.check import check as run
+    from bringup.diagnosis.report import print_check
     from bringup.report.progress import show_status
-    from bringup.report.verdicts import print_check
     from bringup.workers.forking import permit_forking
 
     permit_forking()

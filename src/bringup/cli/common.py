@@ -17,7 +17,9 @@ class _Amount(click.ParamType):  # type: ignore[type-arg]  # It is generic only 
     """A number with an optional unit, which becomes a number of the first unit."""
 
     def __init__(self, name: str, units: dict[str, float], example: str) -> None:
-        self.name, self._units, self._example = name, units, example
+        self.name = name
+        self._units = units
+        self._example = example
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
         number, unit = re.split(r"\s*(?=[a-z]*$)", str(value).strip().lower(), maxsplit=1)

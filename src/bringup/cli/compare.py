@@ -28,8 +28,8 @@ def compare(
     Example:
       bringup compare f32.onnx int8.onnx --inputs samples/ -o out
     """
-    from bringup.jobs.compare import compare as run
-    from bringup.report.precision import print_comparison
+    from bringup.precision.job import compare as run
+    from bringup.precision.report import print_comparison
     from bringup.report.progress import show_progress
 
     with show_progress() as on_progress:

@@ -33,9 +33,9 @@ def compile(model: str, backend: str, as_json: bool, **options: Any) -> int:
       bringup compile model.onnx -b tvm:triple=aarch64-linux-gnu -o model-arm
       bringup run model-arm --device qemu:aarch64 -o outputs.npz
     """
+    from bringup.deployment.compile import compile as execute
+    from bringup.deployment.report import print_compile
     from bringup.errors import RunError
-    from bringup.jobs.compile import compile as execute
-    from bringup.report.deploy import print_compile
     from bringup.report.progress import show_status
 
     try:

@@ -43,8 +43,8 @@ def convert(model: str, as_json: bool, **options: Any) -> int:
       bringup convert model.onnx --opset 17 --dim batch=1 -o fixed.onnx
       bringup convert net.relay --params weights.npz -o net.onnx
     """
-    from bringup.jobs.convert import convert as write
-    from bringup.report.models import print_saved
+    from bringup.editing.convert import convert as write
+    from bringup.editing.report import print_saved
     from bringup.report.progress import show_status
 
     with show_status("Converting"):

@@ -25,8 +25,8 @@ def prepare(name: str, as_json: bool) -> int:
     Example:
       bringup device prepare qemu:aarch64
     """
-    from bringup.jobs.device import prepare_device
-    from bringup.report.deploy import print_device
+    from bringup.deployment.prepare_device import prepare_device
+    from bringup.deployment.report import print_device
     from bringup.report.progress import show_status
 
     with show_status("Preparing"):

@@ -25,8 +25,8 @@ def diagnose(model: str, backend: str, output: str, as_json: bool, **options: An
     Example:
       bringup diagnose model.onnx -b iree -o out
     """
-    from bringup.jobs.diagnose import Interrupted
-    from bringup.jobs.diagnose import diagnose as run
+    from bringup.diagnosis.job import Interrupted
+    from bringup.diagnosis.job import diagnose as run
     from bringup.report.progress import show_progress
     from bringup.workers.forking import permit_forking
 
@@ -36,11 +36,12 @@ def diagnose(model: str, backend: str, output: str, as_json: bool, **options: An
             result = run(model, if_given(backend), output, on_progress=on_progress, **options)
         status = EXIT_STATUS[result.verdict]
     except Interrupted as stop:
-        result, status = stop.result, 130
+        result = stop.result
+        status = 130
     if as_json:
         print_json(result)
     else:
-        from bringup.report.verdicts import print_diagnosis  # The job starts sooner without it.
+        from bringup.diagnosis.report import print_diagnosis
 
         print_diagnosis(result, Path(output).expanduser().absolute())
     return status

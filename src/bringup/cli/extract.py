@@ -31,8 +31,8 @@ def extract(model: str, as_json: bool, **options: Any) -> int:
       bringup extract model.onnx --module encoder.layer.0 -o layer.onnx
       bringup extract model.onnx --first 100 -o start.onnx
     """
-    from bringup.jobs.extract import extract as cut
-    from bringup.report.models import print_saved
+    from bringup.editing.extract import extract as cut
+    from bringup.editing.report import print_saved
     from bringup.report.progress import show_status
 
     with show_status("Extracting"):

@@ -46,8 +46,8 @@ def fuzz(backend: str, output: str, as_json: bool, **options: Any) -> int:
     Example:
       bringup fuzz -b openvino --budget 5m -o bugs
     """
-    from bringup.jobs.fuzz import fuzz as run
-    from bringup.report.fuzzing import print_fuzzing
+    from bringup.fuzzing.job import fuzz as run
+    from bringup.fuzzing.report import print_fuzzing
     from bringup.report.progress import show_status
     from bringup.text import count
 

@@ -39,8 +39,8 @@ def inspect(models: tuple[str, ...], as_json: bool, **options: Any) -> int:
     if not as_json and (len(models) > 1) + bool(options["nodes"]) + options["text"] > 1:
         raise click.UsageError("Choose one of --node, --text and several models.")
 
-    from bringup.jobs.inspect import inspect as describe
-    from bringup.report.models import print_inspections
+    from bringup.editing.inspect import inspect as describe
+    from bringup.editing.report import print_inspections
     from bringup.report.progress import show_status
 
     with show_status("Inspecting"):

@@ -61,9 +61,9 @@ def offload(models: tuple[str, ...], rejected: bool, form: str, as_json: bool, *
     """
     if form != "table" and (as_json or rejected):
         raise click.UsageError(f"--format {form} prints only the table. Leave out --json and --rejected.")
-    from bringup.jobs.offload import offload as run
+    from bringup.offloading.job import offload as run
+    from bringup.offloading.report import offload_csv, print_closing, print_offload, to_markdown
     from bringup.report.console import Screen
-    from bringup.report.placements import offload_csv, print_closing, print_offload, to_markdown
     from bringup.report.progress import show_status
 
     with show_status("Placing the nodes"):

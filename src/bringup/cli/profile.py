@@ -40,8 +40,8 @@ def profile(model: str, backend: str, output: str, as_json: bool, **options: Any
     Example:
       bringup profile model.onnx -b tvm --dim batch=1 -o out
     """
-    from bringup.jobs.profile import profile as run
-    from bringup.report.profiles import print_profile
+    from bringup.profiling.job import profile as run
+    from bringup.profiling.report import print_profile
     from bringup.report.progress import show_status
     from bringup.workers.forking import permit_forking
 

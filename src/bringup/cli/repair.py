@@ -38,9 +38,9 @@ def repair(model: str, backend: str, output: str, as_json: bool, **options: Any)
       bringup repair int8.onnx --original f32.onnx --metric cosine --at-least 0.99
       bringup repair hf:Xenova/all-MiniLM-L6-v2/onnx/model.onnx -b iree -o out
     """
-    from bringup.jobs.repair import repair as run
     from bringup.report.progress import show_progress
-    from bringup.report.repairs import print_repair
+    from bringup.workarounds.job import repair as run
+    from bringup.workarounds.report import print_repair
 
     with show_progress() as on_progress:
         result = run(model, backend, output, on_progress=on_progress, **options)

@@ -56,14 +56,14 @@ def rewrite(
     """
     if model is None and not as_list:
         raise click.UsageError("Give a MODEL, or --list.")
-    from bringup.report.rewrites import print_rewrite, print_rules, rules_as_data, without_model
+    from bringup.editing.report import print_rewrite, print_rules, rules_as_data, without_model
     from bringup.rules.library import families
 
     if as_list or model is None:
         print_json(rules_as_data(families())) if as_json else print_rules(families())
         return 0
-    from bringup.jobs.rewrite import DEFAULT_RULES
-    from bringup.jobs.rewrite import rewrite as run
+    from bringup.editing.rewrite import DEFAULT_RULES
+    from bringup.editing.rewrite import rewrite as run
     from bringup.report.progress import show_status
 
     specs = [name for text in rules for name in ([text] if ".py" in text else text.split(","))]

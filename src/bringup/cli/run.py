@@ -61,13 +61,13 @@ def run(model: str, backend: str, as_json: bool, **options: Any) -> int:
     Example:
       bringup run model.onnx -b tvm --inputs sample.npz -o outputs.npz
     """
+    from bringup.deployment.report import print_run, run_summary
+    from bringup.deployment.result import SimulatedRun
+    from bringup.deployment.run import run as execute
     from bringup.errors import RunError
-    from bringup.jobs.run import run as execute
     from bringup.report.console import Screen
-    from bringup.report.models import print_run, run_summary
     from bringup.report.progress import show_status
     from bringup.report.simulation import print_simulation
-    from bringup.results.simulation import SimulatedRun
 
     try:
         with show_status("Running"):

@@ -45,12 +45,12 @@ def sweep(
     Example:
       bringup sweep zoo/ -b tvm -b iree -o nightly --baseline last/report.json
     """
-    from bringup.jobs.startup import import_onnx_ir
+    from bringup.frame.startup import import_onnx_ir
 
     import_onnx_ir()
-    from bringup.jobs.sweep import sweep as run
-    from bringup.report.matrix import print_sweep
     from bringup.report.progress import show_status
+    from bringup.sweeping.job import sweep as run
+    from bringup.sweeping.report import print_sweep
 
     with show_status("Sweeping") as show:
         result = run(

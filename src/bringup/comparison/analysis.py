@@ -20,7 +20,9 @@ class GraphAnalysis:
         self, model: ir.Model, dialect: Dialect = ONNX, inside: Container[ir.DataType | None] = ()
     ) -> None:
         """`inside` are types that other backends take in and out, and the one under test does not."""
-        self.model, self.dialect, self._inside = model, dialect, inside
+        self.model = model
+        self.dialect = dialect
+        self._inside = inside
         self.has_effects = dialect.has_effects(model)
         self.nodes = operations(model.graph)
         # The nodes that may draw random numbers. Only running them tells which do.

@@ -19,7 +19,7 @@ from bringup.comparison.recording import record
 from bringup.comparison.runner import PLAIN, BackendRunner, RunOptions
 from bringup.comparison.samples import Batches, Sample
 from bringup.errors import UndecidedError
-from bringup.results.verdicts import NotCompared
+from bringup.results.samples import NotCompared
 from bringup.search.failure import Failure, is_fault
 from bringup.values.arrays import Value
 from bringup.values.case import named
@@ -61,13 +61,15 @@ class Policy:
 
 def compare(expected: Side, actual: Side, samples: Sequence[Sample], policy: Policy) -> Comparison:
     """Run the actual side on samples that the expected side has answered, and judge each."""
-    model, outcomes = actual.graph.model, list[Outcome]()
+    model = actual.graph.model
+    outcomes = list[Outcome]()
     compile_seconds = run_seconds = timing = None
     batch = len(samples)
     while pending := samples[len(outcomes) :][:batch]:
         reply = actual.runner.run(model, [sample.case.feeds for sample in pending], actual.options)
         compile_seconds = compile_seconds or reply.compile_seconds
-        run_seconds, timing = reply.run_seconds or run_seconds, reply.timing or timing
+        run_seconds = reply.run_seconds or run_seconds
+        timing = reply.timing or timing
         for sample, outputs in zip(pending, reply.results, strict=False):
             outcome = compare_outputs(expected, sample, named(model, outputs), policy)
             if not is_fault(outcome.failure) and outcome.case.unchecked and policy.random == "recorded":
@@ -155,18 +157,17 @@ def _against_nearer_reading(expected: Side, outcome: Outcome, policy: Policy) ->
 
 
 def _against_its_case(outcome: Outcome, policy: Policy) -> Outcome:
-    case, metric = outcome.case, None if outcome.is_part else policy.metric
+    case = outcome.case
+    metric = None if outcome.is_part else policy.metric
     ignored = [
         name for name in outcome.actual if policy.judged and name not in policy.judged and not outcome.is_part
     ]
     left_out = [NotCompared(name, _NOT_JUDGED) for name in ignored]
     actual = {name: value for name, value in outcome.actual.items() if name not in ignored}
     found = differences_in(case, actual, policy.tolerance)
-    differences, failure, score = (
-        tuple(entry for entries in found.values() for entry in entries),
-        failure_in(found),
-        None,
-    )
+    differences = tuple(entry for entries in found.values() for entry in entries)
+    failure = failure_in(found)
+    score = None
     expected = {name: value for name, value in case.checked.items() if name in actual}
     scored = measurable(expected) if metric and metric.is_built_in else expected
     if metric and scored and not (failure and failure.kind == "wrong-shape"):

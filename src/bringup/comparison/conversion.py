@@ -10,7 +10,7 @@ from bringup.formats.opened import Opened, Original
 from bringup.graph.origins import origin_of
 from bringup.graph.walk import name_of, writes
 from bringup.results.differences import show
-from bringup.results.verdicts import NotCompared
+from bringup.results.samples import NotCompared
 from bringup.search.failure import is_fault
 from bringup.text import printable, quote
 from bringup.values.compare import Tolerance, agree
@@ -32,7 +32,8 @@ def require_faithful(reference: Side, original: Original, tolerance: Tolerance) 
     (sample,) = SampleSource(reference.graph, reference.runner).given(
         [InputSet("the example", original.example)]
     )
-    expected, own = sample.case.expected, original.outputs
+    expected = sample.case.expected
+    own = original.outputs
     if len(expected) == len(own):  # The converter may have had to rename some.
         own = dict(zip(expected, own.values(), strict=True))
     actual = {name: value for name, value in own.items() if name in expected}
@@ -41,9 +42,11 @@ def require_faithful(reference: Side, original: Original, tolerance: Tolerance) 
         return [NotCompared(name, _UNMATCHED) for name in own if name not in expected]
     worst = failure.differences[0]
     if worst.kind == "wrong-value":
-        converted, wanted = show(worst.expected), show(worst.actual)
+        converted = show(worst.expected)
+        wanted = show(worst.actual)
     else:
-        converted, wanted = worst.expected_type, worst.actual_type
+        converted = worst.expected_type
+        wanted = worst.actual_type
     cause = "The exporter is at fault, not the backend"
     if original.is_own_conversion:
         cause = "The conversion does not match its original"

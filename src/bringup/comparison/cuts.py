@@ -17,7 +17,9 @@ class Cuts:
     """With `dynamic`, cuts keep the dimensions that the model leaves dynamic; without, all are fixed."""
 
     def __init__(self, recording: Recording, *, dynamic: bool) -> None:
-        self.recording, self.graph, self.dynamic = recording, recording.graph, dynamic
+        self.recording = recording
+        self.graph = recording.graph
+        self.dynamic = dynamic
         self._constants: dict[ir.Value, ir.TensorProtocol] = {}
 
     def cut(self, groups: Sequence[Sequence[ir.Node]], *, exposed: bool = False) -> Case:
@@ -26,8 +28,10 @@ class Cuts:
         Only what something outside a group reads is an output, since an output stops a fusion.
         With `exposed`, every value is one.
         """
-        values, cutter = self.recording.values, Cutter(self.graph.model, self._stand_in)
-        dialect, unchecked = self.graph.dialect, set[ir.Value]()
+        values = self.recording.values
+        cutter = Cutter(self.graph.model, self._stand_in)
+        dialect = self.graph.dialect
+        unchecked = set[ir.Value]()
         for nodes in groups:
             inside = set(nodes)
             made = [value for node in nodes for value in writes(node) if value.name in values]
@@ -107,7 +111,8 @@ class Cuts:
 
     def _describe(self, value: ir.Value) -> None:
         """Drop a stated shape that the run showed to be stale, and give an output its type and rank."""
-        array, entry = self.recording.types.get(name_of(value)), self.graph.inferred.get(name_of(value))
+        array = self.recording.types.get(name_of(value))
+        entry = self.graph.inferred.get(name_of(value))
         if array and not fits(dims_of(value), array.shape):
             value.shape = None
         if not value.is_graph_output():

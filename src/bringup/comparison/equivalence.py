@@ -65,7 +65,7 @@ def check_equivalence(
     given = open_inputs(check.inputs, original, check.dims, check.shapes)
     samples = source.given(given) if given else source.generated(check.seeds)
     policy = Policy(
-        Tolerance(usual=APPROXIMATE_TOLERANCE)
+        Tolerance(min_rtol=APPROXIMATE_TOLERANCE)
         if approximate and check.tolerance == Tolerance()
         else check.tolerance,
         # Noisy runs of a random model would differ by its own draws, which would pass for rounding.

@@ -17,7 +17,7 @@ from bringup.errors import InputError, ModelError
 from bringup.formats.opened import Original
 from bringup.formats.pytorch import EFFECT
 from bringup.graph.copy import copy_model
-from bringup.results.verdicts import NotCompared, Overflow
+from bringup.results.samples import NotCompared, Overflow
 from bringup.search.failure import is_fault
 from bringup.values.fit import InputSet
 
@@ -77,7 +77,7 @@ class ModelCheck:
 
         A metric, or the tolerance of a model in low precision, passes much that a faulty node can cause.
         """
-        strict = replace(self.policy, tolerance=replace(self.policy.tolerance, usual=None), metric=None)
+        strict = replace(self.policy, tolerance=replace(self.policy.tolerance, min_rtol=None), metric=None)
         judged = (
             one if strict == self.policy else rejudged(self.expected, one, strict)
             for one in outcomes

@@ -18,7 +18,7 @@ from bringup.graph.emit import Change, NodeList, with_values_changed
 from bringup.graph.external import in_memory
 from bringup.graph.switches import switched_on, with_switched_changes
 from bringup.graph.walk import constant_of, defined, is_constant, name_of
-from bringup.results.verdicts import Overflow
+from bringup.results.samples import Overflow
 from bringup.search.minimise import shortest_prefix
 from bringup.values.arrays import Feeds, largest_finite
 from bringup.values.compare import Tolerance
@@ -37,13 +37,15 @@ def default_tolerance(given: Tolerance, graph: GraphAnalysis, rounding: float) -
     tolerance for single elements could allow and still catch a fault: those need a metric.
     """
     if float16.STEP <= rounding <= BFLOAT16_STEP:
-        step, depth = rounding, max(1, float16.rounding_depth(graph.model))
+        step = rounding
+        depth = max(1, float16.rounding_depth(graph.model))
     else:
-        step, depth = float16.STEP, graph.float16_depth
+        step = float16.STEP
+        depth = graph.float16_depth
     if not depth:
         return given
     usual = min(min(_LEAST_STEPS * math.sqrt(depth), MOST_STEPS) * step, LOOSEST)
-    return replace(given, usual=max(usual, given.usual or 0.0))
+    return replace(given, min_rtol=max(usual, given.min_rtol or 0.0))
 
 
 def find_overflow(
@@ -97,7 +99,8 @@ def find_overflow(
 def _past_the_range(recording: Recording) -> dict[ir.Value, float]:
     found = {}
     for value in defined(recording.graph.model.graph):
-        array, tensor = recording.values.get(name_of(value)), constant_of(value)
+        array = recording.values.get(name_of(value))
+        tensor = constant_of(value)
         if (
             tensor is not None
             and tensor.dtype == float16.SINGLE

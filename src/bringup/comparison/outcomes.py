@@ -13,8 +13,8 @@ import numpy as np
 from bringup.comparison.recording import Recording
 from bringup.comparison.samples import Sample, with_nan
 from bringup.results.differences import Difference
-from bringup.results.profiles import Timing
-from bringup.results.verdicts import NotCompared, SampleResult
+from bringup.results.samples import NotCompared, SampleResult
+from bringup.results.timing import Timing
 from bringup.search.failure import Failure, is_fault
 from bringup.text import listing, quote
 from bringup.values.arrays import Value, flatten, is_float
@@ -58,7 +58,8 @@ class Outcome:
 
     @cached_property
     def summary(self) -> Summary:
-        failure, whole = self.failure, self.sample.case
+        failure = self.failure
+        whole = self.sample.case
         kind, message = (
             (None, "") if failure is None or failure.kind == "drift" else (failure.kind, failure.message)
         )
@@ -119,7 +120,8 @@ class Comparison:
     @cached_property
     def results(self) -> tuple[SampleResult, ...]:
         """A threshold is for the mean. If that meets it, no sample fails for its own score."""
-        metric, score = self.metric, self.score
+        metric = self.metric
+        score = self.score
         is_met = (
             metric is not None and metric.at_least is not None and score is not None and metric.is_met(score)
         )

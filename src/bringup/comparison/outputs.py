@@ -17,8 +17,7 @@ from bringup.search.failure import Failure
 from bringup.text import error_signature
 from bringup.values.arrays import Feeds, Value, flatten, in_chunks, is_float, is_text, printed, widen
 from bringup.values.case import Case, named
-from bringup.values.compare import Tolerance, compare_random, compare_values, distance, same_type
-from bringup.values.error_map import map_errors
+from bringup.values.compare import Tolerance, compare_random, compare_values, distance, map_errors, same_type
 from bringup.values.noise import excused, explains
 from bringup.workers.messages import OUT_OF_MEMORY, RunFailure
 
@@ -105,7 +104,8 @@ def judge_outputs(case: Case, actual: Feeds, tolerance: Tolerance, noise: Noise)
     found = differences_in(case, actual, tolerance)
     if (failure := failure_in(found)) is None:
         return None
-    given, actual = actual, noise.without_effects_of_format(case, actual, tolerance)
+    given = actual
+    actual = noise.without_effects_of_format(case, actual, tolerance)
     if actual is not given and failure_in(found := differences_in(case, actual, tolerance)) is None:
         return replace(failure, kind="drift")
     left = {name: entries for name, entries in found.items() if any(entry.kind for entry in entries)}
@@ -120,7 +120,8 @@ def judge_outputs(case: Case, actual: Feeds, tolerance: Tolerance, noise: Noise)
 
     is_measured = False
     for runs in noise.runs(case):
-        left, is_measured = unexplained(runs, tolerance), True
+        left = unexplained(runs, tolerance)
+        is_measured = True
         if not left:
             break
     if not is_measured:  # With no measure of what rounding can do, only a gross error is surely a fault.

@@ -40,7 +40,9 @@ class RecordedValues(Mapping[str, Value]):
     def __init__(self, reference: BackendRunner, graph: GraphAnalysis, feeds: Feeds) -> None:
         self.types: dict[str, ArrayType] = {}
         self.facts: dict[str, ValueFacts] = {}
-        self._reference, self._graph, self._lock = reference, graph, threading.RLock()
+        self._reference = reference
+        self._graph = graph
+        self._lock = threading.RLock()
         self._kept: dict[str, Value] = dict(feeds)  # For good: inputs, small values, and random draws.
         self._held: OrderedDict[int, dict[str, Value]] = OrderedDict()  # By segment, the last used last.
         self._checkpoints: dict[
@@ -91,7 +93,8 @@ class RecordedValues(Mapping[str, Value]):
 
     def _compute(self, number: int) -> dict[str, Value]:
         """Run a segment, with as much before it as it takes to reach values that are at hand."""
-        graph, nodes = self._graph, self._segments[number]
+        graph = self._graph
+        nodes = self._segments[number]
         wanted = [v for node in nodes for v in writes(node) if graph.is_portable(v) or v.is_graph_output()]
         at_hand = {
             name: value
@@ -200,7 +203,8 @@ def _segments(graph: GraphAnalysis, sizes: Mapping[ir.Node, int]) -> Iterator[li
                 busy_until = max([busy_until, *(graph.place[reader] for reader in graph.readers[value])])
         if (len(segment) >= _SEGMENT_NODES or size >= _SEGMENT_BYTES) and index >= busy_until:
             yield segment
-            segment, size = [], 0
+            segment = []
+            size = 0
     if segment:
         yield segment
 

@@ -78,7 +78,8 @@ def moving_outputs(
 
 def with_dynamic_dims(reference: BackendRunner, recording: Recording) -> Recording:
     """Run again at other sizes, to see which dimensions follow the inputs'. Inference loses track of most."""
-    graph, values = recording.graph, recording.values
+    graph = recording.graph
+    values = recording.values
     feeds = {name_of(value): values[name_of(value)] for value in real_inputs(graph.model.graph)}
     for resized in resized_inputs(graph.model, feeds):
         with suppress(RecordingError):

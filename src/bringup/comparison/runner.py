@@ -23,7 +23,7 @@ from bringup.values.arrays import Feeds, Value, size_in_bytes
 from bringup.values.case import Case, named
 from bringup.workers.cache import Cache, digest_of, digest_of_parts
 from bringup.workers.calls import run_main
-from bringup.workers.clock import Patience
+from bringup.workers.clock import AdjustableTimeout
 from bringup.workers.messages import OUT_OF_MEMORY, Call, Reply, Request, Run, RunFailure
 from bringup.workers.pool import Pool
 from bringup.workers.staging import ModelFiles
@@ -81,11 +81,16 @@ class BackendRunner:
     def __init__(
         self, backend: Backend, pool: Pool, files: ModelFiles, limit: TimeLimit, jobs: int = 1
     ) -> None:
-        self.backend, self.pool, self.limit, self.jobs = backend, pool, limit, jobs
+        self.backend = backend
+        self.pool = pool
+        self.limit = limit
+        self.jobs = jobs
         self.probes = 0
         self.seconds = 0.0  # Of all the probes.
         self.slowest_run = 0.0
-        self.patience: Patience | None = None  # It holds for each request that starts while it is set.
+        self.patience: AdjustableTimeout | None = (
+            None  # It holds for each request that starts while it is set.
+        )
         self._files = files
         self._slots = threading.Semaphore(jobs)
         self._lock = threading.Lock()

@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bringup.comparison.analysis import GraphAnalysis
-from bringup.comparison.overflow import without_overflow
+from bringup.comparison.integer_overflow import without_overflow
 from bringup.comparison.recording import moving_outputs
 from bringup.comparison.runner import BackendRunner, open_reference
 from bringup.errors import InputError, ModelError
@@ -65,7 +65,8 @@ class Sample:
 
 
 def take_batch(pending: Iterator[InputSet], most: int = _BATCH_SAMPLES) -> list[InputSet]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for one in itertools.islice(pending, most):
         batch.append(one)
         if (size := size + size_in_bytes(one.feeds)) >= _BATCH_BYTES:
@@ -198,7 +199,8 @@ class SampleSource:
         self, known: Sequence[Sample], shapes: Shapes, source: Literal["generated", "varied"], seed: int
     ) -> Sample | None:
         """Return a sample that is none of the known ones, and hides no more than the first of them."""
-        first, tried = known[0].case, [sample.case.feeds for sample in known]
+        first = known[0].case
+        tried = [sample.case.feeds for sample in known]
         for feeds in self._drafts(known[0], shapes, source, seed):
             if any(agree(list(feeds.values()), list(other.values()), EXACTLY) for other in tried):
                 continue
@@ -239,7 +241,8 @@ class SampleSource:
 
     def _answer(self, inputs: Sequence[InputSet], source: Source) -> tuple[list[Sample], RunFailure | None]:
         """Return samples up to the first that the reference rejects, and why it does."""
-        model, samples = self.graph.model, []
+        model = self.graph.model
+        samples = []
         if source == "generated":
             inputs = [without_overflow(self.reference, self.graph, one) for one in inputs]
         reply = self.reference.run(model, [one.feeds for one in inputs])

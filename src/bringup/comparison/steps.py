@@ -55,7 +55,8 @@ class Steps:
         if 0 < bad < len(judged) and len(run.outputs[bad]) > len(run.outputs[bad - 1]):
             bad = self._first_with_bad_state(expected, actual, first, judged, policy)
         if bad < len(judged):
-            outcome, errors = judged[bad], (*[0.0] * start, *map(_relative_error, judged))
+            outcome = judged[bad]
+            errors = (*[0.0] * start, *map(_relative_error, judged))
             assert outcome.failure is not None
             said = f"The error passes the tolerance at step {start + bad}, though each step is right alone."
             failure = replace(outcome.failure, message=f"{said} {outcome.failure.message}")
@@ -70,7 +71,8 @@ class Steps:
         sample = first
         with self.source.reference.keeping(self.source.graph.model):
             for step in range((first.step or 0) + 1, self.count):
-                feeds, outputs = sample.case.feeds, sample.case.expected
+                feeds = sample.case.feeds
+                outputs = sample.case.expected
                 following = self.carry.advance(feeds, outputs, self.carry.choose(outputs))
                 (sample,) = self.source.given([InputSet(_label(first, step), following)])
                 yield replace(sample, step=step)

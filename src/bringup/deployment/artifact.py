@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from bringup.backends.abilities import RunsOnDevice
 from bringup.backends.base import Backend, Runner
 from bringup.backends.composite import Composite
 from bringup.backends.machines import cpu_features, this_machine
@@ -30,13 +31,14 @@ class Artifact(Composite):
         self.manifest = read_manifest(folder)
         self.name = printable(f"{self.manifest.backend} (compiled{f', on {device}' if device else ''})")
         super().__init__()
-        self._shown, self._folder = folder, folder.absolute()
+        self._shown = folder
+        self._folder = folder.absolute()
         pairs = [
             (piece, resolve(piece.backend).with_options(piece.options)) for piece in self.manifest.pieces
         ]
         self.takes = next((backend.takes for _, backend in pairs), self.takes)
         self.has_integer_kernels = any(backend.has_integer_kernels for _, backend in pairs)
-        movable = [piece for piece, backend in pairs if backend.device_runtime]
+        movable = [piece for piece, backend in pairs if backend.can(RunsOnDevice)]
         abroad = [piece for piece in movable if piece.device or not piece.target.is_like(this_machine())]
         if device and not movable:
             raise ArtifactError(f"{folder} holds no code of tvm or iree, so it cannot run on a device.")
@@ -107,7 +109,7 @@ class Artifact(Composite):
             placed.require(piece.target)
             return placed
         if obstacle := piece.target.obstacle(this_machine(cpu_features())):
-            way = "Give --device, or compile" if backend.device_runtime else "Compile"
+            way = "Give --device, or compile" if backend.can(RunsOnDevice) else "Compile"
             raise ArtifactError(
                 printable(f"{self._shown} cannot run here: {obstacle}. {way} it for this machine.")
             )

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from bringup.backends.abilities import Saves
 from bringup.backends.base import Backend, Runner
 from bringup.backends.composite import blaming
 from bringup.deployment.compiler import write_build
@@ -30,8 +31,10 @@ class Builds:
     """Runs a piece with the build that suits its inputs. A missing one is compiled into the user's cache."""
 
     def __init__(self, root: Path, digest: str, piece: StoredPiece, backend: Backend) -> None:
-        self._root, self._digest = root, digest
-        self._piece, self._backend = piece, backend
+        self._root = root
+        self._digest = digest
+        self._piece = piece
+        self._backend = backend
         self._started: dict[str, tuple[Build, Runner]] = {}
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         if piece.source is None:
@@ -53,11 +56,12 @@ class Builds:
         return self._started[name]
 
     def _start(self, root: Path, build: Build) -> tuple[Build, Runner]:
-        backend, folder = self._backend, root / build.folder
+        backend = self._backend
+        folder = root / build.folder
         if remote := as_remote(backend):
             return build, remote.start(folder, build.details, self._piece.target)
         try:
-            return build, backend.load(folder, build.details)
+            return build, backend.ability(Saves).load(folder, build.details)
         except Exception as error:
             cause = printable(backend.explain(error).headline[:300])
             raise ArtifactError(

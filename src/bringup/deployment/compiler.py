@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from bringup.backends.abilities import Saves, machine_for
 from bringup.backends.base import Backend, prepare_backend
 from bringup.backends.composite import PartError, blaming
 from bringup.backends.ort import Reference
@@ -28,7 +29,7 @@ def write_build(backend: Backend, model: ir.Model, root: Path, name: str) -> Bui
     (root / name).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, blaming(backend, compiling=True):
         save(model, path := Path(scratch, "model.onnx"))
-        details = backend.save(path, root / name, True)
+        details = backend.ability(Saves).save(path, root / name, True)
     return Build(name, list(map(name_of, real_inputs(model.graph))), details)
 
 
@@ -36,9 +37,11 @@ def write_pieces(backend: Backend, path: Path, root: Path, samples: Sequence[Fee
     """Compile every piece. One that needs a build for each shape gets those of the samples."""
     for compiler in compilers_of(backend):  # Nothing is run, so a device need not be ready.
         prepare_backend(compiler)
-    model, split = load(path), as_split(backend)
+    model = load(path)
+    split = as_split(backend)
     pieces = [(part, piece.model) for part, piece in split.pieces(model)] if split else [(backend, model)]
-    stored, values = [], [dict(sample) for sample in samples]
+    stored = []
+    values = [dict(sample) for sample in samples]
     for index, (part, piece) in enumerate(pieces):
         stored.append(_write_piece(part, piece, root, f"piece-{index}", values))
         if any(needs_shapes(*later) for later in pieces[index + 1 :]):
@@ -49,7 +52,8 @@ def write_pieces(backend: Backend, path: Path, root: Path, samples: Sequence[Fee
 def _advanced(piece: ir.Model, samples: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """Add the piece's outputs to each sample, from the reference: its code may be for another machine."""
     try:
-        runner, names = compile_model(Reference(), piece), list(map(name_of, piece.graph.outputs))
+        runner = compile_model(Reference(), piece)
+        names = list(map(name_of, piece.graph.outputs))
         return [values | dict(zip(names, runner(values), strict=True)) for values in samples]
     except Exception:  # The later pieces are then compiled when they first run.
         return []
@@ -62,7 +66,7 @@ def _write_piece(
     builder, device = (remote.builder(), remote.device.label) if remote else (backend, None)
     inputs, outputs = ([name_of(v) for v in side] for side in (real_inputs(model.graph), model.graph.outputs))
     piece = StoredPiece(
-        builder.name, builder.options, builder.versions(), builder.machine(), device, inputs, outputs, []
+        builder.name, builder.options, builder.versions(), machine_for(builder), device, inputs, outputs, []
     )
     settings = settings_for(builder, model)
     if not is_open(builder, model) and not settings:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.base import Details
+from bringup.backends.abilities import Details
 from bringup.backends.machines import Machine
 from bringup.errors import ArtifactError
 from bringup.output import file_digest

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from bringup.deployment.manifest import MANIFEST, Manifest, Port, StoredPiece, read_manifest, write_manifest
+from bringup.deployment.result import CompiledPiece
 from bringup.errors import ArtifactError
 from bringup.output import OutputFolder, draft_folder, file_digest
-from bringup.results.deployment import CompiledPiece
 from bringup.results.models import ValueInfo
 
 

@@ -35,7 +35,8 @@ def watch(
     graph = SimulatedGraph(invocations, numbers)
     effects = _effects(compile_model(graph.switched()), len(invocations.every), feeds)
     model, places = graph.watched()
-    outputs, found = compile_model(model)(feeds), []
+    outputs = compile_model(model)(feeds)
+    found = []
     for index, (one, ports) in enumerate(zip(invocations.every, places, strict=True)):
         seen = {key: outputs[at] for key, at in ports.items()}
         leaving = [value for value in one.outputs if value.name in invocations.floats]

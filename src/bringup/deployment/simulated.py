@@ -32,7 +32,9 @@ def format_of_role(numbers: Numbers, role: str) -> NumberFormat | None:
 
 class SimulatedGraph:
     def __init__(self, invocations: Invocations, numbers: Numbers) -> None:
-        self._invocations, self._numbers, self._model = invocations, numbers, invocations.model
+        self._invocations = invocations
+        self._numbers = numbers
+        self._model = invocations.model
         self._early = known_before_running(self._model)
         self._ends = {one.nodes[-1]: number for number, one in enumerate(invocations.every)}
         self._rounded: dict[tuple[NodeList, ir.Value, NumberFormat], ir.Value] = {}
@@ -57,10 +59,13 @@ class SimulatedGraph:
     def _build(
         self, switches: ir.Value | None, *, watches: bool
     ) -> tuple[ir.Model, list[dict[tuple[str, ir.Value], int]]]:
-        graph, emit, copier = self._model.graph, NodeList.beside(self._model), Copier()
+        graph = self._model.graph
+        emit = NodeList.beside(self._model)
+        copier = Copier()
         inputs = [copier.value(value) for value in graph.inputs]
         weights = [copier.value(value) for value in graph.initializers.values()]
-        values, floats = copier.values, dict(copier.values)
+        values = copier.values
+        floats = dict(copier.values)
         seen: list[dict[tuple[str, ir.Value], ir.Value]] = []
         for node in graph:
             if watches:
@@ -69,7 +74,8 @@ class SimulatedGraph:
                 emit.nodes.append(copier.node(node))
             elif node in self._ends:
                 one = self._invocations.every[self._ends[node]]
-                on, off = partial(self._results, one, values), partial(_exact, one, values)
+                on = partial(self._results, one, values)
+                off = partial(_exact, one, values)
                 results = on(emit) if switches is None else choose(emit, switches, self._ends[node], on, off)
                 if watches:
                     sums, alone = self._rounding(one, floats, emit)
@@ -105,7 +111,8 @@ class SimulatedGraph:
         entering |= {
             value: self._round(role, value, emit, values[value]) for value, role in one.roles.items()
         }
-        start, sums = len(emit.nodes), _exact(one, entering, emit)
+        start = len(emit.nodes)
+        sums = _exact(one, entering, emit)
         for body in (body for node in emit.nodes[start:] for body in subgraphs(node)):
             self._round_inside(body, emit)
         is_once = self._numbers.sums == self._numbers.activations
@@ -129,7 +136,8 @@ class SimulatedGraph:
         )
 
     def _round(self, role: str, own: ir.Value, emit: NodeList, value: ir.Value) -> ir.Value:
-        kind, dtype = format_of_role(self._numbers, role), self._invocations.floats.get(name_of(own))
+        kind = format_of_role(self._numbers, role)
+        dtype = self._invocations.floats.get(name_of(own))
         if kind is None or dtype is None:
             return value
         if (emit, value, kind) not in self._rounded:

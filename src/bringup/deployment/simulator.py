@@ -11,6 +11,8 @@ from bringup.backends.base import Backend, Runner
 from bringup.backends.composite import Composite, blaming
 from bringup.backends.ort import NO_SPINNING, Reference
 from bringup.backends.ort_sessions import compile_ort
+from bringup.backends.registry import COMPOSED
+from bringup.backends.reopening import opening_by_spec
 from bringup.deployment.invocations import Invocations, of_every_node, on_target
 from bringup.deployment.readings import watch
 from bringup.deployment.simulated import SimulatedGraph
@@ -30,7 +32,7 @@ from bringup.text import quote
 
 class Simulator(Composite):
     name = "sim"
-    known_options = ("target", "match", "format")
+    known_options = COMPOSED[name]
 
     def __init__(self, options: Mapping[str, str] | None = None) -> None:
         super().__init__(options)
@@ -44,7 +46,8 @@ class Simulator(Composite):
         self._target: str | None = None
         if "format" in self.options:
             kind = parse_format(self.options["format"])
-            self._title, self._numbers = format_name(kind), Numbers(weights=kind, activations=kind)
+            self._title = format_name(kind)
+            self._numbers = Numbers(weights=kind, activations=kind)
             return
         target = find_target(given := self.options["target"])
         if target.numbers == Numbers():
@@ -52,7 +55,8 @@ class Simulator(Composite):
                 f"The target {quote(target.name)} declares no number format, so there is nothing to "
                 "simulate. Give its file a [numbers] table."
             )
-        self._title, self._numbers = target.label, target.numbers
+        self._title = target.label
+        self._numbers = target.numbers
         self._target = str(Path(given).absolute()) if target.file else given  # A script may run elsewhere.
 
     @property
@@ -60,10 +64,14 @@ class Simulator(Composite):
         return [Reference()]
 
     @property
-    def arguments(self) -> tuple[str, ...]:
+    def spec(self) -> str:
+        """What opens it from any folder."""
         if self._target is None:
-            return (f"sim:format={self._title}",)
-        return (f"sim:target={self._target},match={self.options.get('match', 'flexible')}",)
+            return f"sim:format={self._title}"
+        return f"sim:target={self._target},match={self.options.get('match', 'flexible')}"
+
+    def opening(self, variable: str) -> list[str]:
+        return opening_by_spec(variable, self.spec)
 
     @property
     def rounding(self) -> float:

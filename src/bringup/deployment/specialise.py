@@ -148,7 +148,8 @@ def _measured(model: ir.Model, known: Known) -> dict[ir.Value, Any]:
 
 def _computed(model: ir.Model, known: Known) -> dict[ir.Value, Any]:
     """Compute the settings and the indices that depend on constants alone."""
-    facts, wanted = Facts(model, known), list[ir.Value]()
+    facts = Facts(model, known)
+    wanted = list[ir.Value]()
     for node in operations(model.graph):
         wanted += shape_settings_of(node)
         if not facts.is_fixed(node):
@@ -176,7 +177,8 @@ def compile_model(backend: Backend, model: ir.Model) -> Runner:
     """Compile a model in memory. The runner takes its own inputs from feeds that may hold more."""
     folder = tempfile.TemporaryDirectory()
     save(model, path := Path(folder.name, "model.onnx"))
-    runner, names = backend.compile(path), [name_of(value) for value in real_inputs(model.graph)]
+    runner = backend.compile(path)
+    names = [name_of(value) for value in real_inputs(model.graph)]
 
     # Some backends read the file only when they run, so the folder lives as long as this does.
     def run(feeds: Mapping[str, Any], _: object = folder) -> list[Any]:

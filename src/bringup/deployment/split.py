@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from bringup.backends.base import Backend, Runner
 from bringup.backends.composite import Composite
+from bringup.backends.reopening import opening_of
 from bringup.errors import BackendError
 from bringup.text import count, listing, quote, suggest
 
@@ -31,7 +32,7 @@ def region_names(model: ir.Model, node: ir.Node) -> tuple[str, ...]:
 class Split(Composite):
     """`nodes` places nodes by name. `regions` places those of a partitioned model, by name or by target.
 
-    Pieces with open shapes are compiled as `run` would compile them. `spec` is how a user wrote all this.
+    Pieces with open shapes are compiled as `run` would compile them.
     """
 
     def __init__(
@@ -40,12 +41,12 @@ class Split(Composite):
         *,
         nodes: Mapping[str, Backend] | None = None,
         regions: Mapping[str, Backend] | None = None,
-        spec: tuple[str, ...] | None = None,
     ) -> None:
         self.name = "split"
         super().__init__()
-        self.host, self.nodes, self.regions = host, dict(nodes or {}), dict(regions or {})
-        self._spec = spec
+        self.host = host
+        self.nodes = dict(nodes or {})
+        self.regions = dict(regions or {})
         self.has_integer_kernels = any(part.has_integer_kernels for part in self.parts)
         if other := next((part for part in self.parts if part.takes != self.takes), None):
             raise BackendError(f"split: {other.label} does not take ONNX. Choose another backend.")
@@ -54,9 +55,15 @@ class Split(Composite):
     def parts(self) -> Sequence[Backend]:
         return list(dict.fromkeys([self.host, *self.regions.values(), *self.nodes.values()]))
 
-    @property
-    def arguments(self) -> tuple[str, ...] | None:
-        return self._spec
+    def opening(self, variable: str) -> list[str]:
+        names = {part: f"{variable}_{number}" for number, part in enumerate(self.parts)}
+
+        def written(places: Mapping[str, Backend]) -> str:
+            return "{" + ", ".join(f"{key!r}: {names[part]}" for key, part in places.items()) + "}"
+
+        lines = [line for part, name in names.items() for line in opening_of(part, name)]
+        arguments = f"{names[self.host]}, nodes={written(self.nodes)}, regions={written(self.regions)}"
+        return [*lines, f"{variable} = bringup.split_backend({arguments})"]
 
     @property
     def label(self) -> str:
@@ -113,7 +120,8 @@ class Split(Composite):
         # A shape that crossed a cut as data would keep the next piece from being compiled ahead of time.
         if all(is_static(dims_of(value)) for value in real_inputs(model.graph)):
             fold_shapes(model)
-        found, backends = [], list(sides)
+        found = []
+        backends = list(sides)
         for piece in partition(model, side_of):
             if piece.model.functions:
                 piece = replace(piece, model=inline_functions(piece.model))

@@ -62,14 +62,17 @@ class _Variants:
     """The first shapes get a build of their own. Later ones share one, if that is proven and works."""
 
     def __init__(self, backend: Backend, model: ir.Model, settings: Sequence[str]) -> None:
-        self._backend, self._model, self._settings = backend, model, settings
+        self._backend = backend
+        self._model = model
+        self._settings = settings
         self._kept: dict[str, Runner] = {}
         self._general: tuple[InputDims, Runner] | None = None
         self._proof = generalise(model) if backend.open_shapes == "proven" and not settings else None
         self._first_build: tuple[Mapping[str, Any], Runner] | None = None
 
     def __call__(self, feeds: Mapping[str, Any]) -> Sequence[Any]:
-        key, shapes = variant_key(feeds, self._settings), self._proof and shapes_of(feeds)
+        key = variant_key(feeds, self._settings)
+        shapes = self._proof and shapes_of(feeds)
         covered = self._proof is not None and shapes is not None and accepts(self._proof[1], shapes)
         if covered and key not in self._kept and self._first_build:
             self._generalise(*self._first_build)

@@ -1,15 +1,21 @@
 """Putting splits and devices together from their parts, and taking them apart again."""
 
-import re
-from collections.abc import Callable
+from __future__ import annotations
 
+import re
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from bringup.backends.abilities import RunsOnDevice
 from bringup.backends.base import Backend
-from bringup.backends.command_line import is_command
 from bringup.deployment.devices.address import parse_device
 from bringup.deployment.devices.remote import OnDevice
 from bringup.deployment.split import Split
 from bringup.errors import BackendError
 from bringup.text import quote
+
+if TYPE_CHECKING:
+    from bringup.deployment.simulator import Simulator
 
 _SPLIT_FORM = (
     "Write it as split:TARGET=BACKEND,host=BACKEND, with [brackets] round a backend that has commas."
@@ -33,21 +39,26 @@ def open_split(spec: str, open_part: Callable[[str], Backend]) -> Backend:
         key.removeprefix("node:"): parts[text] for key, text in chosen.items() if key.startswith("node:")
     }
     regions = {key: parts[text] for key, text in chosen.items() if not key.startswith("node:")}
-    by_words = not any(".py:" in text or is_command(text) for text in parts)
-    return Split(parts[host], nodes=nodes, regions=regions, spec=(spec,) if by_words else None)
+    return Split(parts[host], nodes=nodes, regions=regions)
+
+
+def split_backend(
+    host: Backend, *, nodes: Mapping[str, Backend] | None = None, regions: Mapping[str, Backend] | None = None
+) -> Backend:
+    """Return what `split:` names, from backends that `open_backend` gave."""
+    return Split(host, nodes=nodes, regions=regions)
 
 
 def on_device(backend: Backend, device: str) -> Backend:
     """Of a split, the parts that can run on a device go there, and the others stay here."""
     place = parse_device(device)
-    if not isinstance(backend, Split) or not any(part.device_runtime for part in backend.parts):
+    if not isinstance(backend, Split) or not any(part.can(RunsOnDevice) for part in backend.parts):
         return OnDevice(backend, place)
-    moved = {part: OnDevice(part, place) if part.device_runtime else part for part in backend.parts}
+    moved = {part: OnDevice(part, place) if part.can(RunsOnDevice) else part for part in backend.parts}
     return Split(
         moved[backend.host],
         nodes={name: moved[part] for name, part in backend.nodes.items()},
         regions={name: moved[part] for name, part in backend.regions.items()},
-        spec=backend.arguments and (*backend.arguments, device),
     )
 
 
@@ -63,3 +74,11 @@ def compilers_of(backend: Backend) -> list[Backend]:
     """Return the plain backends inside one that may be split, or on a device, or both."""
     parts = split.parts if (split := as_split(backend)) else [backend]
     return [remote.backend if (remote := as_remote(part)) else part for part in parts]
+
+
+def as_simulator(backend: Backend) -> Simulator | None:
+    if backend.name != "sim":
+        return None
+    from bringup.deployment.simulator import Simulator  # It imports onnx-ir.
+
+    return backend if isinstance(backend, Simulator) else None

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from bringup.backends.abilities import NamesFailingPass, NamesWrongStage, Switches, stages_of
 from bringup.backends.base import Backend
 from bringup.comparison.oracle import Oracle
 from bringup.search.failure import Failure, is_fault
@@ -24,23 +25,23 @@ class Blame:
 
 def blame_pass(oracle: Oracle, case: Case, failure: Failure) -> Blame:
     backend = oracle.backend
-    if failure.stage in backend.stages[:_EARLY_STAGES]:
+    if failure.stage in stages_of(backend)[:_EARLY_STAGES]:
         return _first_failing_stage(oracle, case, failure)
     if needed := cure_of(oracle, case, failure):
         names = " and ".join(f"`{name}`" for name in needed)
-        cured = backend.without(needed)
+        cured = backend.ability(Switches).without(needed)
         added = sorted(cured.options.items() - backend.options.items())
         how = f" The setting is {', '.join(f'`{key}={value}`' for key, value in added)}." if added else ""
         why = "; and ".join(backend.by_design.get(name, "") for name in needed)
         is_meant = backend.by_design.keys() >= set(needed)
         lead = f"This is by design, for speed: {why}. " if is_meant else ""
         return Blame(f"{lead}Turning off {names} cures it.{how}", needed, cured.label)
-    agrees = partial(_agrees, oracle, case, failure)
-    if failure.is_silent and (stage := backend.wrong_from(agrees)):
-        return Blame(f"The wrong answer comes from the `{stage}` stage.", (stage,))
-    if not (failure.is_silent or backend.shares_tensors) and (stage := backend.wrong_from(agrees)):
-        return Blame(f"It comes from the `{stage}` stage.", (stage,))
-    can_name = failure.stage == COMPILE and backend.can("failing_pass")
+    if backend.can(NamesWrongStage) and (failure.is_silent or not backend.shares_tensors):
+        agrees = partial(_agrees, oracle, case, failure)
+        if stage := backend.ability(NamesWrongStage).wrong_from(agrees):
+            what = "The wrong answer" if failure.is_silent else "It"
+            return Blame(f"{what} comes from the `{stage}` stage.", (stage,))
+    can_name = failure.stage == COMPILE and backend.can(NamesFailingPass)
     if can_name and (name := oracle.call(calls.failing_pass, case)):
         return Blame(f"The error is raised in the pass `{name}`.", (name,))
     if failure.stage or failure.kind in ("crash", "hang"):
@@ -51,11 +52,11 @@ def blame_pass(oracle: Oracle, case: Case, failure: Failure) -> Blame:
 def cure_of(oracle: Oracle, case: Case, failure: Failure) -> tuple[str, ...]:
     """Return the fewest optimisations to turn off for the case to agree; none if that does not help."""
     backend = oracle.backend
-    if not backend.can("switches") or failure.stage in backend.stages[:_EARLY_STAGES]:
+    if not backend.can(Switches) or failure.stage in stages_of(backend)[:_EARLY_STAGES]:
         return ()
 
     def is_enough(some: Sequence[str]) -> bool:
-        return bool(_agrees(oracle, case, failure, backend.without(some)))
+        return bool(_agrees(oracle, case, failure, backend.ability(Switches).without(some)))
 
     switches: list[str] = oracle.call(calls.switches, case, failure) or []
     if not switches or not is_enough(switches):
@@ -72,7 +73,7 @@ def _agrees(oracle: Oracle, case: Case, failure: Failure, variant: Backend) -> b
 
 
 def _first_failing_stage(oracle: Oracle, case: Case, failure: Failure) -> Blame:
-    stages = oracle.backend.stages
+    stages = stages_of(oracle.backend)
 
     def fails_within(count: int) -> bool:
         return failure.matches(oracle.judge(case, replace(failure, stage=stages[count - 1])))

@@ -74,7 +74,8 @@ def require_outputs_in_order(oracle: Oracle) -> None:
     )
     if len(right) < 2:
         return
-    feeds, expected = right["y0"][1].feeds, {name: case.expected["y"] for name, (_, case) in right.items()}
+    feeds = right["y0"][1].feeds
+    expected = {name: case.expected["y"] for name, (_, case) in right.items()}
     model = oracle.graph.dialect.control({name: operator for name, (operator, _) in right.items()}, feeds)
     failure = oracle.judge(Case(model, feeds, expected))
     if failure and is_fault(failure):
@@ -90,7 +91,8 @@ def types_at_cuts(oracle: Oracle, recording: Recording) -> dict[ir.DataType, boo
     With each is whether it can pass as float32 instead. A type that the backend lacks altogether is left out:
     then the nodes that use it really are unsupported.
     """
-    dialect, found = oracle.graph.dialect, {}
+    dialect = oracle.graph.dialect
+    found = {}
 
     def identity_on(dtype: ir.DataType) -> Case:
         array = (np.arange(16).reshape(4, 4) % 3).astype(dtype.numpy())

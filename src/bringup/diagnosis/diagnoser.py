@@ -7,7 +7,8 @@ from itertools import filterfalse
 
 import onnx_ir as ir
 
-from bringup.backends.base import fingerprint, installed_version
+from bringup.backends.base import fingerprint
+from bringup.backends.versions import installed_version
 from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.low_precision import record_without_overflow
 from bringup.comparison.oracle import Oracle
@@ -24,11 +25,12 @@ from bringup.diagnosis.inside import inner_cases
 from bringup.diagnosis.prober import CutProber
 from bringup.diagnosis.program import GraphProgram
 from bringup.diagnosis.reproducer import UNFINISHED, Reproducers
+from bringup.diagnosis.result import Unfinished
 from bringup.diagnosis.short_names import Written
 from bringup.diagnosis.vetting import Suspect
 from bringup.errors import OutOfTimeError
 from bringup.graph.walk import name_of, operations
-from bringup.results.verdicts import Progress, Unfinished
+from bringup.results.samples import Progress
 from bringup.search.failure import Failure
 from bringup.search.faults import FaultSearch
 from bringup.search.locate import Located
@@ -69,7 +71,8 @@ class Diagnoser:
 
     def explain(self, failing: Sequence[Outcome], *, use_cache: bool, is_last: bool = True) -> None:
         """Search the model on each sample that it fails on. If this `is_last`, to find nothing is a doubt."""
-        findings, cache = self.findings, _open_cache(self.oracle, failing) if use_cache else None
+        findings = self.findings
+        cache = _open_cache(self.oracle, failing) if use_cache else None
         self.oracle = self.oracle.using(cache=cache)
         try:
             self.calibrate()
@@ -89,7 +92,8 @@ class Diagnoser:
     def explain_graph(self, program: GraphProgram, without: Nodes) -> None:
         """Search another graph of the same model. The cache was opened for the first, and is not used."""
         self.calibrate()
-        self.oracle, self.removed = replace(self.oracle.using(cache=None), graph=program.graph), without
+        self.oracle = replace(self.oracle.using(cache=None), graph=program.graph)
+        self.removed = without
         self._search(program)
 
     def look_before_nan(self, sample: Sample) -> None:
@@ -175,7 +179,8 @@ class Diagnoser:
             return recording
         names = listing(dtype.numpy().name for dtype in self._types)
         self.findings.notes.append(f"The backend fails on any input or output of {names}, so cuts have none.")
-        cast, graph = frozenset(dtype for dtype, can in self._types.items() if can), recording.graph
+        cast = frozenset(dtype for dtype, can in self._types.items() if can)
+        graph = recording.graph
         graph = GraphAnalysis(graph.model, graph.dialect, self._types.keys() - cast)
         return replace(recording, graph=graph, cast_at_cuts=cast)
 
@@ -183,7 +188,9 @@ class Diagnoser:
         self.findings.begin("Recording", outcome.sample.label)
         self.findings.step = outcome.sample.step
         self.report_progress()
-        reference, failure, ran = self.oracle.reference, outcome.failure, bool(outcome.actual)
+        reference = self.oracle.reference
+        failure = outcome.failure
+        ran = bool(outcome.actual)
         assert failure is not None
         self.recording = None  # Two samples' values may not fit in memory together.
         recorder = record_without_overflow if self.findings.overflow else record
@@ -225,7 +232,8 @@ class Diagnoser:
         """Find a program's faults, and say whether it drifts too."""
         search, handler = self._fault_search(program)
         search.run(start, classify)
-        self.oracle, self.removed = handler.prober.oracle, search.removed
+        self.oracle = handler.prober.oracle
+        self.removed = search.removed
         self.findings.narrow(None, "Checking the rest")
         if search.drift and not search.drift.is_measured:
             self.findings.doubts.append(UNMEASURED)
@@ -237,7 +245,8 @@ class Diagnoser:
 
     def _search_inside(self, suspect: Suspect) -> bool:
         """Search the first run of a body that fails by itself, and say whether that found a fault."""
-        oracle, findings = suspect.prober.oracle, self.findings
+        oracle = suspect.prober.oracle
+        findings = self.findings
         if len(suspect.nodes) > 1 or not oracle.graph.dialect.can_cast:
             return False
         outer = suspect.case or suspect.prober.program.cut([suspect.nodes])
@@ -248,8 +257,11 @@ class Diagnoser:
             if failure is None or not suspect.failure.matches(failure):
                 continue
             inner = Diagnoser(within, self._reproducers, self._on_progress)
-            inner.findings, inner._types, inner._is_calibrated = findings, self._types, True
-            inner.inner_recordings, doubts = self.inner_recordings, len(findings.doubts)
+            inner.findings = findings
+            inner._types = self._types
+            inner._is_calibrated = True
+            inner.inner_recordings = self.inner_recordings
+            doubts = len(findings.doubts)
             inner._explain_sample(Outcome(Sample(findings.sample, case, step=findings.step), case, failure))
             assert inner.recording is not None
             self.inner_recordings.update(dict.fromkeys(map(name_of, graph.nodes), inner.recording))

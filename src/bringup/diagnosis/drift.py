@@ -7,8 +7,8 @@ import numpy as np
 
 from bringup.comparison.outputs import differences_in, failure_in, largest_error
 from bringup.diagnosis.prober import CutProber
+from bringup.diagnosis.result import Drift, DriftStep
 from bringup.graph.walk import name_of
-from bringup.results.verdicts import Drift, DriftStep
 from bringup.search.failure import Failure, is_fault
 from bringup.search.minimise import shortest_prefix
 from bringup.search.program import Nodes
@@ -31,10 +31,12 @@ def only_accumulates(prober: CutProber, nodes: Nodes) -> bool:
 
     A fault of several nodes either goes away when their outputs are exposed, or shows in one of them.
     """
-    program, oracle = prober.program, prober.oracle
+    program = prober.program
+    oracle = prober.oracle
     if program.graph.has_effects:  # A value that is written to again is not what its readers got.
         return False
-    closed, actual = program.cut([nodes]), oracle.outputs(program.cut([nodes], exposed=True))
+    closed = program.cut([nodes])
+    actual = oracle.outputs(program.cut([nodes], exposed=True))
     if actual is None:
         return False
     at_the_ends = {name: actual[name] for name in closed.expected}
@@ -48,7 +50,8 @@ def only_accumulates(prober: CutProber, nodes: Nodes) -> bool:
 
 def lose_sign_of_zero(prober: CutProber, nodes: Nodes) -> Nodes:
     """Return those of the nodes that give a zero of the wrong sign, where that changes another's result."""
-    program, oracle = prober.program, prober.oracle
+    program = prober.program
+    oracle = prober.oracle
     apart = program.cut([frozenset([node]) for node in sorted(nodes)], exposed=True)
     zeros = {
         name: source
@@ -81,7 +84,8 @@ def lose_sign_of_zero(prober: CutProber, nodes: Nodes) -> Nodes:
 
 def trace(prober: CutProber, nodes: Nodes, failure: Failure) -> Drift:
     """Find where the backend's values leave the tolerance, and how the error grows."""
-    program, order = prober.program, sorted(nodes)
+    program = prober.program
+    order = sorted(nodes)
     errors = _errors(prober, program.cut([nodes], exposed=True))
 
     def is_outside(length: int) -> bool:
@@ -123,7 +127,8 @@ def _errors(prober: CutProber, case: Case) -> dict[int, _Error]:
     """Return the backend's error at the writer of each of a case's outputs."""
     errors: dict[int, _Error] = {}
     for name, actual in (prober.oracle.outputs(case) or {}).items():
-        expected, node = case.expected[name], prober.program.writer(name)
+        expected = case.expected[name]
+        node = prober.program.writer(name)
         if node is None or (largest := largest_error(actual, expected)) is None:
             continue
         sizes = np.abs(widen(expected))

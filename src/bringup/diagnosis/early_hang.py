@@ -1,4 +1,4 @@
-"""Finding and proving a node that hangs, while the whole model still runs.
+"""FuzzFinding and proving a node that hangs, while the whole model still runs.
 
 A hang costs the whole model's time limit, and then its reproducer's. Here the two waits overlap. Nothing is
 reported unless the whole model does hang, since a node that hangs alone may be harmless among its neighbours.
@@ -17,7 +17,7 @@ from bringup.diagnosis.program import GraphProgram
 from bringup.search.failure import Failure
 from bringup.search.locate import Located
 from bringup.search.program import Nodes, representatives
-from bringup.workers.clock import Patience
+from bringup.workers.clock import AdjustableTimeout
 from bringup.workers.threads import in_background
 
 _HANG = Failure("hang", "")
@@ -30,14 +30,18 @@ class _WholeEndedError(Exception):
 
 class EarlyHang:
     def __init__(self, diagnoser: Diagnoser, check: ModelCheck) -> None:
-        self._diagnoser, self._check = diagnoser, check
-        self._whole_patience, self._own_patience = Patience(), Patience()
-        self._whole_hangs, self._found = Future[bool](), Future[Diagnoser | None]()
+        self._diagnoser = diagnoser
+        self._check = check
+        self._whole_patience = AdjustableTimeout()
+        self._own_patience = AdjustableTimeout()
+        self._whole_hangs = Future[bool]()
+        self._found = Future[Diagnoser | None]()
         self._has_begun = threading.Event()
 
     def check_whole(self) -> Comparison:
         """Make the first check. If the model hangs, the diagnoser gets what `search` finds."""
-        runner, hangs = self._diagnoser.oracle.runner, False
+        runner = self._diagnoser.oracle.runner
+        hangs = False
         runner.patience = self._whole_patience
         try:
             comparison = self._check.run()
@@ -54,7 +58,8 @@ class EarlyHang:
 
     def search(self, program: GraphProgram) -> None:
         """Call this from another thread."""
-        oracle, found = self._diagnoser.oracle, None
+        oracle = self._diagnoser.oracle
+        found = None
         if oracle.runner.limit.given is not None or not oracle.backend.is_calibrated:
             return
         self._has_begun.set()
@@ -69,7 +74,8 @@ class EarlyHang:
         early = self._diagnoser.apart(runner, self._stop_unless_it_hangs)
         early.oracle = replace(early.oracle, before_probe=self._stop_if_it_ended)
         early.findings.sample, early.findings.step = (sample := self._check.samples[0]).label, sample.step
-        handler, rest = early.handler_for(program), program.rest(frozenset())
+        handler = early.handler_for(program)
+        rest = program.rest(frozenset())
         for alone in _suspects(program, rest):
             if self._whole_hangs.done():  # The usual search halves the model, which is quicker by now.
                 return None
@@ -84,7 +90,8 @@ class EarlyHang:
 
     def _shorten_whole(self, program: GraphProgram, alone: Nodes) -> None:
         """The usual limit is a guess at how slow a backend may be. The rest of the model measures that."""
-        oracle, case = self._diagnoser.oracle, program.cut([alone])
+        oracle = self._diagnoser.oracle
+        case = program.cut([alone])
         rest = program.rest(alone)
         reply = oracle.prefetch(program.cut([rest]))() if rest else None
         if reply and reply.failure is None and not self._whole_hangs.done():

@@ -7,10 +7,10 @@ from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.oracle import Oracle
 from bringup.comparison.recording import Recording
 from bringup.diagnosis.program import GraphProgram
+from bringup.diagnosis.result import Fault
 from bringup.formats.opened import TracedRun
 from bringup.graph.origins import origin_of
 from bringup.graph.walk import name_of, reads
-from bringup.results.verdicts import Fault
 from bringup.search.failure import Failure
 from bringup.search.program import Nodes
 from bringup.values.case import Case
@@ -26,7 +26,9 @@ class EffectProgram(GraphProgram):
         graph = GraphAnalysis(run.model, oracle.graph.dialect)
         random = frozenset(value for node in graph.random for value in node.outputs)
         super().__init__(Recording(graph, run.values, random), dynamic=False)
-        self._changed, self._writers, self._reference = run.changed, run.writers, oracle.reference
+        self._changed = run.changed
+        self._writers = run.writers
+        self._reference = oracle.reference
 
     def cut(self, groups: Sequence[Nodes], *, exposed: bool = False) -> Case:
         case = super().cut(groups, exposed=exposed)

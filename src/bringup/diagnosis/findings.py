@@ -6,7 +6,8 @@ from typing import Literal
 
 from bringup.comparison.outcomes import Comparison
 from bringup.diagnosis.program import GraphProgram
-from bringup.results.verdicts import Drift, Fault, Overflow
+from bringup.diagnosis.result import Drift, Fault
+from bringup.results.samples import Overflow
 from bringup.search.failure import Failure
 from bringup.search.program import Nodes
 from bringup.text import listing, quote, without_paths
@@ -51,10 +52,12 @@ class Findings:
         return "drift" if self.first_check.fails else "pass"
 
     def begin(self, activity: str, sample: str | None = None) -> None:
-        self.activity, self.sample = activity, sample or self.sample
+        self.activity = activity
+        self.sample = sample or self.sample
 
     def narrow(self, best: BestSoFar | None, activity: str) -> None:
-        self.best, self.activity = best, activity
+        self.best = best
+        self.activity = activity
 
     def add_place(self, key: Hashable, names: tuple[str, ...]) -> None:
         fault = self.faults[key]

@@ -29,9 +29,12 @@ class FaultHandler:
         search_inside: Callable[[Suspect], bool],
     ) -> None:
         """`search_inside` looks in a suspect's bodies, and says whether it found the fault there."""
-        self.prober, self._search_inside = prober, search_inside
+        self.prober = prober
+        self._search_inside = search_inside
         self.saw_drift = False
-        self._findings, self._reproducers, self._removed = findings, reproducers, removed
+        self._findings = findings
+        self._reproducers = reproducers
+        self._removed = removed
 
     def narrowed(self, nodes: Nodes, failure: Failure) -> None:
         best = BestSoFar(self.prober.program, nodes, failure) if is_fault(failure) else None
@@ -47,7 +50,8 @@ class FaultHandler:
         return done
 
     def _minimal(self, found: Located, rest: Nodes) -> Nodes:
-        findings, program = self._findings, self.prober.program
+        findings = self._findings
+        program = self.prober.program
         if findings.is_known_elsewhere and findings.is_known_elsewhere(
             found.failure, program.ops(found.nodes)
         ):
@@ -94,7 +98,8 @@ class FaultHandler:
         return suspect.nodes
 
     def _unpinned(self, found: Located, rest: Nodes) -> Nodes:
-        kind, settings = found.failure.kind, self.prober.oracle.settings
+        kind = found.failure.kind
+        settings = self.prober.oracle.settings
         if kind == "wrong-value" and only_accumulates(self.prober, found.nodes):
             return self._drift(found.nodes, rest)
         if kind == "hang" and settings.short_timeout:
@@ -117,7 +122,8 @@ class FaultHandler:
 
     def _needs_second_run(self, found: Located) -> bool:
         """A flaky backend may fail on a second run by chance, so this must hold several times over."""
-        oracle, case = self.prober.oracle.using(cache=None), self.prober.program.cut([found.nodes])
+        oracle = self.prober.oracle.using(cache=None)
+        case = self.prober.program.cut([found.nodes])
         if oracle.settings.runs_twice or found.failure.kind == "hang" or not oracle.graph.dialect.can_cast:
             return False
         return all(
@@ -128,7 +134,8 @@ class FaultHandler:
 
     def _is_unsteady(self, found: Located) -> bool:
         """An elusive failure passed in its last probe, and a wide one failed. Does either ever differ?"""
-        case, oracle = self.prober.program.cut([found.nodes]), self.prober.oracle
+        case = self.prober.program.cut([found.nodes])
+        oracle = self.prober.oracle
         tries = (found.failure.matches(oracle.judge_once(case, fill_byte=0)) for _ in range(FLAKY_ATTEMPTS))
         return any(tries) if found.outcome == "elusive" else not all(tries)
 

@@ -31,7 +31,8 @@ def inner_cases(reference: BackendRunner, case: Case, *, is_error: bool) -> Iter
 
     A compiler also stops at a branch that is not taken, so for an error that comes last.
     """
-    model, nodes = case.model, operations(case.model.graph)
+    model = case.model
+    nodes = operations(case.model.graph)
     if len(nodes) != 1:
         return
     node = nodes[0]
@@ -45,7 +46,8 @@ def inner_cases(reference: BackendRunner, case: Case, *, is_error: bool) -> Iter
         tensor = None if value is None else constant_of(value)
         return in_memory(tensor).numpy() if tensor is not None else value and case.feeds[name_of(value)]
 
-    known, operands = describe_values(model), list(map(value_of, node.inputs))
+    known = describe_values(model)
+    operands = list(map(value_of, node.inputs))
     bodies = bodies_of(node)
     if node.op_type == "If":
         taken = "then_branch" if np.all(operands[0]) else "else_branch"
@@ -63,7 +65,9 @@ def inner_cases(reference: BackendRunner, case: Case, *, is_error: bool) -> Iter
 
 class _BodyRun:
     def __init__(self, reference: BackendRunner, model: ir.Model, captured: dict[str, Value]) -> None:
-        self._reference, self._model, self._captured = reference, model, captured
+        self._reference = reference
+        self._model = model
+        self._captured = captured
 
     def answered(self, operands: Sequence[Value]) -> Case | None:
         names = [name_of(value) for value in real_inputs(self._model.graph)]
@@ -72,7 +76,8 @@ class _BodyRun:
             self._model = copy_model(self._model)
             for value in real_inputs(self._model.graph):
                 if _is_misdescribed(value, array := feeds[name_of(value)]):
-                    value.dtype, value.shape = ir.DataType.from_numpy(array.dtype), ir.Shape(array.shape)
+                    value.dtype = ir.DataType.from_numpy(array.dtype)
+                    value.shape = ir.Shape(array.shape)
         return self._reference.answered(Case(self._model, {name: feeds[name] for name in names}, {}))
 
 

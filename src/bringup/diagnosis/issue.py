@@ -4,12 +4,13 @@ import platform
 import re
 from collections.abc import Sequence
 
-from bringup.backends.base import Backend, installed_version
+from bringup.backends.base import Backend
+from bringup.backends.versions import installed_version
 from bringup.comparison.oracle import Oracle
 from bringup.diagnosis.short_names import Written
 from bringup.graph.printing import with_floats_as_numbers
 from bringup.graph.walk import graphs_of, name_of, operations
-from bringup.results.profiles import Timing
+from bringup.results.timing import Timing
 from bringup.search.failure import Failure
 from bringup.text import count, duration, listing, printable, shorten, without_paths
 from bringup.values.arrays import printed
@@ -38,8 +39,10 @@ def issue_text(
     oracle: Oracle, written: Written, warning: str, remarks: Sequence[str], blamed: Sequence[str]
 ) -> str:
     """`warning` is what a reader must know first. `remarks` are what else was learnt of the failure."""
-    backend, reference = oracle.backend, oracle.reference.backend
-    case, failure = written.case, written.failure
+    backend = oracle.backend
+    reference = oracle.reference.backend
+    case = written.case
+    failure = written.failure
     against = _named_reference(reference)
     parts = [
         f"# {_TITLES[failure.kind]} {_operators(case, blamed)}",

@@ -12,7 +12,7 @@ from bringup.backends.ort import Reference
 from bringup.comparison.oracle import Oracle
 from bringup.comparison.outputs import differences_in, failure_in
 from bringup.comparison.runner import RunOptions
-from bringup.results.verdicts import Opinion
+from bringup.diagnosis.result import Opinion
 from bringup.search.failure import Failure
 from bringup.values.case import Case
 from bringup.values.compare import agree

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from bringup.backends.abilities import stages_of
 from bringup.comparison.oracle import Oracle, ProbeSettings
 from bringup.diagnosis.program import GraphProgram
 from bringup.graph.walk import name_of
@@ -50,7 +51,7 @@ class CutProber:
             self.oracle.prefetch(self.program.cut([nodes]))
 
     def earliest(self, nodes: Nodes, failure: Failure) -> Failure:
-        stages = self.oracle.backend.stages
+        stages = stages_of(self.oracle.backend)
         if failure.stage != COMPILE or len(stages) < 2:
             return failure
         # Lowering from ONNX is where most errors are, and takes a tenth of a compile.
@@ -89,6 +90,8 @@ class CutProber:
             size += sum(types[name].nbytes for name in written if name in types)
             if nodes >= most or size >= _SCREEN_BYTES:
                 yield batch
-                batch, nodes, size = [], 0, 0
+                batch = []
+                nodes = 0
+                size = 0
         if batch:
             yield batch

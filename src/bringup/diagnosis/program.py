@@ -27,7 +27,9 @@ class GraphProgram:
 
     def __init__(self, recording: Recording, *, dynamic: bool, only: Nodes | None = None) -> None:
         """`dynamic` is as in `Cuts`, and `only` limits the search to some nodes."""
-        self.recording, self.graph, self.dynamic = recording, recording.graph, dynamic
+        self.recording = recording
+        self.graph = recording.graph
+        self.dynamic = dynamic
         self.units = self.graph.units
         self.everything = frozenset(range(len(self.units)))
         self._cuts = Cuts(recording, dynamic=dynamic)
@@ -127,7 +129,8 @@ class GraphProgram:
     def context(self, nodes: Nodes) -> Nodes:
         """Add the shape arithmetic on both sides, which a cut turns into constants or into outputs."""
         foldable = self.graph.foldable
-        found, pending = set(nodes), list(nodes)
+        found = set(nodes)
+        pending = list(nodes)
         while pending:
             for value in self.writes(pending.pop()):
                 readers = self.graph.readers[value] if value in foldable else []
@@ -153,10 +156,12 @@ class GraphProgram:
         inner = [value for value in self.reads(reader) if self.writer(name_of(value)) in nodes]
         if not failure.stage or len(inner) != 1:
             return
-        case, original = self.cut([nodes - {reader}]), inner[0]
+        case = self.cut([nodes - {reader}])
+        original = inner[0]
         if not isinstance(case.expected.get(name_of(original)), np.ndarray):
             return
-        graph, at = case.model.graph, case.outputs.index(name_of(original))
+        graph = case.model.graph
+        at = case.outputs.index(name_of(original))
         value = graph.outputs[at]
         output = ir.Value(name=f"{value.name}/read", type=value.type, shape=value.shape)
         if (identity := self.graph.dialect.identity(value, output)) is not None:
@@ -172,10 +177,8 @@ class GraphProgram:
     def _operand_signature(self, value: ir.Value | None) -> Hashable:
         if value is None:
             return None
-        entry, is_known = (
-            self.recording.types.get(name_of(value)),
-            is_constant(value) or value in self.graph.foldable,
-        )
+        entry = self.recording.types.get(name_of(value))
+        is_known = is_constant(value) or value in self.graph.foldable
         if entry is None and (tensor := constant_of(value)) is not None:
             if not (tensor.dtype.is_integer() and tensor.size <= MAX_SETTING_SIZE):
                 return tensor.dtype, tensor.shape.numpy()

@@ -4,22 +4,27 @@ import itertools
 from dataclasses import replace
 from functools import partial
 
+from bringup.backends.abilities import HasOwnForm
 from bringup.comparison.oracle import Oracle
 from bringup.comparison.outputs import failure_of_run
 from bringup.diagnosis.blame import Blame, blame_pass
-from bringup.diagnosis.evidence import evidence_of
 from bringup.diagnosis.findings import BestSoFar, Findings
 from bringup.diagnosis.opinions import second_opinions
+from bringup.diagnosis.program import GraphProgram
 from bringup.diagnosis.reproducer import FLAKY_RUNS, ReproducerDraft, Reproducers, folder_name
+from bringup.diagnosis.result import Fault, who_says_what
 from bringup.diagnosis.short_names import Written, ways_to_write
 from bringup.diagnosis.shrink import shrink_tensors
 from bringup.diagnosis.steadiness import Steadiness
 from bringup.diagnosis.unspecified import left_open
 from bringup.diagnosis.vetting import Suspect
 from bringup.graph.origins import origin_of
-from bringup.results.verdicts import Fault, who_says_what
+from bringup.graph.walk import is_constant, name_of, reads, writes
+from bringup.results.drawings import Evidence
 from bringup.search.failure import Failure
+from bringup.search.program import Nodes
 from bringup.text import quote, without_paths
+from bringup.values.arrays import printed
 from bringup.values.case import Case
 from bringup.workers import calls
 from bringup.workers.threads import in_background
@@ -27,6 +32,7 @@ from bringup.workers.threads import in_background
 _FLAKY = "This fault is flaky: its result changes from run to run, as when uninitialised memory is read."
 _SECOND_RUN = "The first run of a compiled model is right. A later one, after other inputs, is wrong."
 _HANG_PATIENCE = 1.2  # Times the limit. It must outlast the script's own wait, which is the limit.
+_NEIGHBOURS = 3  # On each side of a node.
 
 
 def prove(suspect: Suspect, reproducers: Reproducers, findings: Findings) -> Fault | None:
@@ -50,7 +56,8 @@ def prove(suspect: Suspect, reproducers: Reproducers, findings: Findings) -> Fau
             flakiness.append(True)
     for flaky, (case, failure) in itertools.product(flakiness, cases):
         for written in ways_to_write(oracle, case, failure, flaky):
-            own, number = Written(case, failure), len(findings.faults) + 1
+            own = Written(case, failure)
+            number = len(findings.faults) + 1
             if fault := _reproduced(suspect, own, written, flaky, reproducers, number):
                 return replace(
                     fault, probes_to_locate=probes_to_locate, sample=findings.sample, step=findings.step
@@ -62,8 +69,10 @@ def _reproduced(
     suspect: Suspect, own: Written, written: Written, flaky: bool, reproducers: Reproducers, number: int
 ) -> Fault | None:
     """Every claim is tried on the case as it is `written`. The result speaks in the user's `own` names."""
-    case, failure = written.case, written.failure
-    program, oracle = suspect.prober.program, suspect.prober.oracle
+    case = written.case
+    failure = written.failure
+    program = suspect.prober.program
+    oracle = suspect.prober.oracle
     ops = program.ops(suspect.guilty)
     with reproducers.draft(oracle, written, flaky) as draft:
         blaming = partial(blame_pass, oracle, case, failure)
@@ -75,7 +84,7 @@ def _reproduced(
         blame = Blame(_FLAKY) if flaky else blamed()
         proved = partial(_as_proved, limit=oracle.time_limit(case), steadiness=suspect.steadiness)
         failure = proved(failure, suspect.remark)
-        if oracle.backend.can("own_form"):
+        if oracle.backend.can(HasOwnForm):
             draft.add(oracle.call(calls.own_form, draft.case, failure) or {})
         opinions = asking.result()
         unspecified = left_open(oracle, case)
@@ -89,7 +98,8 @@ def _reproduced(
         )
         warning = who_says_what(opinions) if disputed else ""
         folder = draft.publish_failure(folder_name(f"fault-{number}", ops), failure, warning, remarks, ops)
-    case, failure = own.case, proved(own.failure, suspect.remark)
+    case = own.case
+    failure = proved(own.failure, suspect.remark)
     message = without_paths(failure.message)
     if suspect.is_at_constant:
         message += f" (raised at the Constant node {quote(failure.culprit)}, not at its reader)"
@@ -139,3 +149,28 @@ def _as_proved(failure: Failure, remark: str, limit: float, steadiness: Steadine
     elif failure.kind == "crash":
         failure = replace(failure, detail=steadiness.detail or failure.detail)
     return replace(failure, message=f"{failure.message} ({remark})") if remark else failure
+
+
+def evidence_of(
+    program: GraphProgram, nodes: Nodes, seen: Failure, small: Case, failure: Failure
+) -> Evidence:
+    """`seen` is the failure at the model's own sizes, and `failure` that of the reproducer, `small`."""
+    guilty = program.blamed(nodes)
+    shown = dict.fromkeys(guilty)
+    for node in guilty:
+        before = [value.producer() for value in reads(node) if not is_constant(value)]
+        after = [reader for value in writes(node) for reader in program.graph.readers[value]]
+        shown |= dict.fromkeys(n for n in (*before[:_NEIGHBOURS], *after[:_NEIGHBOURS]) if n is not None)
+    order = sorted(shown, key=program.graph.place.__getitem__)
+    edges = [
+        (a, b)
+        for (a, first), (b, second) in itertools.combinations(enumerate(order), 2)
+        if not set(writes(first)).isdisjoint(reads(second))
+    ]
+    return Evidence(
+        tuple((name_of(node), node.op_type, node in guilty) for node in order),
+        tuple(edges),
+        failure.expected or printed(small.expected),
+        without_paths(failure.detail or failure.message)[:4000],
+        seen.error_map,
+    )

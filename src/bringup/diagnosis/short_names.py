@@ -97,7 +97,8 @@ def _short_names(model: ir.Model) -> dict[str, str]:
     stems += [(name_of(v), "c" if is_constant(v) else "t" if v.producer() else "x") for v in values]
     stems += [(symbol, "d") for symbol in _symbols(values)]
     stems += [(graph.name or "", "body") for graph in graphs if graph is not model.graph]
-    taken, short = {name for name, _ in stems}, dict[str, str]()
+    taken = {name for name, _ in stems}
+    short = dict[str, str]()
     numbers = {stem: itertools.count() for _, stem in stems}
     first = dict(reversed(stems))  # A node and its output may share a name, and the node decides.
     for name, stem in ((name, first[name]) for name, _ in stems):

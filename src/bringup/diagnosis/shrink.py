@@ -82,7 +82,8 @@ class _TensorShrinker:
         self._replace_values(list(arrays), (_ones,), arrays)
 
     def _smallest(self, floor: int) -> _Resized:
-        variant, worst = self.shrinker.best, self._worst_element()
+        variant = self.shrinker.best
+        worst = self._worst_element()
         tried: set[tuple[Axis, ...]] = set()
         while axes := next((a for a in self._axis_sets(variant.arrays, floor) if a not in tried), None):
             tried.add(axes)
@@ -116,7 +117,8 @@ class _TensorShrinker:
         """Shorten each long axis to the exact size at which the fault begins, and say what that is."""
         found: list[tuple[set[Axis], str]] = []
         for axes in list(self._axis_sets(self.shrinker.best.arrays, _SHORT)):
-            (name, axis), arrays = axes[0], self.shrinker.best.arrays
+            (name, axis) = axes[0]
+            arrays = self.shrinker.best.arrays
             sizes = {arrays[one].shape[at] for one, at in axes}
             if len(found) == _MOST_ONSETS or len(sizes) > 1 or any(set(axes) <= done for done, _ in found):
                 continue
@@ -224,7 +226,8 @@ class _TensorShrinker:
     def _at_length(
         self, arrays: Arrays, axes: tuple[Axis, ...], length: int, worst: dict[Axis, int]
     ) -> _Resized | None:
-        size, cropped = arrays[axes[0][0]].shape[axes[0][1]], self._cropped(arrays, axes, length, worst)
+        size = arrays[axes[0][0]].shape[axes[0][1]]
+        cropped = self._cropped(arrays, axes, length, worst)
         # Settings such as a Reshape's target may hold the same size.
         follow = {
             name: np.where(arrays[name] == size, length, arrays[name]).astype(np.int64)
@@ -248,7 +251,8 @@ class _TensorShrinker:
 
     def _worst_element(self) -> dict[Axis, int]:
         """Guess where on each axis the worst output element comes from, so that a crop can keep it."""
-        best, found = self.shrinker.best, self.shrinker.failure.differences
+        best = self.shrinker.best
+        found = self.shrinker.failure.differences
         output = best.case.expected.get(found[0].output) if found else None
         if not isinstance(output, np.ndarray) or found[0].index is None:
             return {}

@@ -10,7 +10,7 @@ from bringup.diagnosis.early_hang import EarlyHang
 from bringup.diagnosis.effects import EffectProgram
 from bringup.diagnosis.opinions import expect_second_opinions
 from bringup.diagnosis.prefetch import start_prefetching
-from bringup.results.verdicts import Drift
+from bringup.diagnosis.result import Drift
 from bringup.search.failure import is_fault
 
 
@@ -50,7 +50,8 @@ def check_and_explain(diagnoser: Diagnoser, check: ModelCheck, *, use_cache: boo
 
 def _explain_program(diagnoser: Diagnoser, check: ModelCheck, outcome: Outcome, use_cache: bool) -> None:
     """The user's program fails. Only graphs of it can be cut, which may or may not fail with it."""
-    findings, original = diagnoser.findings, check.original
+    findings = diagnoser.findings
+    original = check.original
     failure = diagnoser.oracle.weigh(outcome.case, outcome.actual) if outcome.actual else outcome.failure
     assert failure is not None and original is not None
     may_be_writes = is_fault(failure) and check.actual.backend.shares_tensors

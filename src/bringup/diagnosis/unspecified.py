@@ -3,8 +3,8 @@
 import numpy as np
 
 from bringup.comparison.analysis import GraphAnalysis
+from bringup.comparison.integer_overflow import overflows
 from bringup.comparison.oracle import Oracle
-from bringup.comparison.overflow import overflows
 from bringup.graph.operators import Trait, has_trait
 from bringup.graph.walk import nested_nodes
 from bringup.values.arrays import Array, flatten, is_float, largest_finite, limits_of, widen
@@ -14,7 +14,8 @@ from bringup.values.case import Case
 def left_open(oracle: Oracle, case: Case) -> str:
     """Return what the specification leaves open that this case depends on, or nothing."""
     inputs, outputs = (list(flatten(values).values()) for values in (case.feeds, case.expected))
-    floats, integers = [a for a in inputs if is_float(a.dtype)], [a for a in inputs if a.dtype.kind in "iu"]
+    floats = [a for a in inputs if is_float(a.dtype)]
+    integers = [a for a in inputs if a.dtype.kind in "iu"]
     ops = {node.op_type for node in nested_nodes(case.model.graph)}
 
     def has(trait: Trait) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from bringup.backends.abilities import Switches
 from bringup.diagnosis.blame import cure_of
 from bringup.diagnosis.controls import require_outputs_in_order, require_steadiness
 from bringup.diagnosis.drift import lose_sign_of_zero, only_accumulates
@@ -53,7 +54,8 @@ class Suspect:
     @property
     def key(self) -> Hashable:
         """What is equal for one fault at two places."""
-        program, failure = self.prober.program, self.failure
+        program = self.prober.program
+        failure = self.failure
         if failure.is_silent:
             return failure.kind, program.kind_of(self.guilty)
         return (
@@ -89,7 +91,8 @@ def vet(suspect: Suspect) -> Suspect | Dismissed:
 
 def rule_out_mixed_outputs(suspect: Suspect) -> Suspect:
     """A harness that drops or swaps outputs makes any nodes with two of them look guilty. Raises if so."""
-    oracle, case = suspect.prober.oracle, suspect.prober.program.cut([suspect.nodes])
+    oracle = suspect.prober.oracle
+    case = suspect.prober.program.cut([suspect.nodes])
     if len(case.outputs) > 1 and not (oracle.backend.is_calibrated or suspect.failure.stage):
         require_outputs_in_order(oracle)
     return suspect
@@ -132,7 +135,9 @@ def widen_to_whole_fusion(suspect: Suspect) -> Suspect:
 
     Then the nodes around it still fail with that other fusion turned off, and hold the real fault.
     """
-    prober, nodes, failure = suspect.prober, suspect.nodes, suspect.failure
+    prober = suspect.prober
+    nodes = suspect.nodes
+    failure = suspect.failure
     if len(nodes) < 3:  # Looking costs probes, and no fusion is known that a smaller part trips.
         return suspect
     near = nodes
@@ -141,7 +146,7 @@ def widen_to_whole_fusion(suspect: Suspect) -> Suspect:
     near &= suspect.rest
     if near <= nodes or not (cure := cure_of(prober.oracle, prober.program.cut([nodes]), failure)):
         return suspect
-    cured = prober.using(variant=prober.oracle.backend.without(cure))
+    cured = prober.using(variant=prober.oracle.backend.ability(Switches).without(cure))
     if (still := cured.probe(near, failure)) is None or not failure.matches(still):
         return suspect
     wider = suspect.located(cured, near, still)
@@ -162,7 +167,9 @@ def excuse_replaceable_readers(suspect: Suspect) -> Suspect:
 
     If the failure stays with a plain operator in the reader's place, any would do, and this one is innocent.
     """
-    program, nodes, failure = suspect.prober.program, suspect.nodes, suspect.failure
+    program = suspect.prober.program
+    nodes = suspect.nodes
+    failure = suspect.failure
     readers = frozenset(
         node
         for node in nodes

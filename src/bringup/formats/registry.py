@@ -43,21 +43,26 @@ def open_model(
 
 
 def _open_onnx(request: OpenRequest) -> Opened:
-    source, files = request.source, []
+    source = request.source
+    files = []
     if isinstance(source, ir.Model):
-        model, label = revalidate(source), source.graph.name or "the model"
+        model = revalidate(source)
+        label = source.graph.name or "the model"
     elif isinstance(source, str | os.PathLike):
         files.append(request.path)
-        model, label = load(files[0]), os.fspath(source)
+        model = load(files[0])
+        label = os.fspath(source)
     else:
-        model, label = load(source), "the model"
+        model = load(source)
+        label = "the model"
     return Opened(model, label, (*files, *data_files(model)), tuple(notes_of(model)))
 
 
 def _open_relay(request: OpenRequest) -> Opened:
     from bringup.formats.relay import load_relay
 
-    path, params = request.path, request.params
+    path = request.path
+    params = request.params
     weights = read_samples(Path(params))[0].values if isinstance(params, str | os.PathLike) else params
     model = load_relay(path, weights)
     return Opened(model, os.fspath(request.source), (path, *input_files(params)), tuple(notes_of(model)))

@@ -74,7 +74,8 @@ class TfliteGraph:
     def behind(self, outputs: Iterable[int], inputs: Collection[int]) -> set[TfliteOp]:
         """Return the operators of a partition, which a toolchain describes only by its boundary."""
         makers = {tensor: op for op in self.ops for tensor in op.outputs if tensor not in inputs}
-        found, pending = set(), list(outputs)
+        found = set()
+        pending = list(outputs)
         while pending:
             if (op := makers.get(pending.pop())) and op not in found:
                 found.add(op)

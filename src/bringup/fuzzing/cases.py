@@ -44,7 +44,7 @@ class Generator(Protocol):
     def draw(self, subject: str, number: int) -> FuzzCase | None: ...
 
 
-class Bench(Protocol):
+class CaseRunner(Protocol):
     """Runs cases on the backend and on the reference."""
 
     def answered(self, case: FuzzCase) -> FuzzCase | None:
@@ -59,7 +59,7 @@ class Bench(Protocol):
         Only for one case is drift told from a fault. It raises NotValidError if there is no such model.
         """
 
-    def standing(self, case: FuzzCase, failure: Failure) -> int | None:
+    def confidence(self, case: FuzzCase, failure: Failure) -> int | None:
         """Rate a wrong answer. It is None if the specification gives no right one."""
 
     def ruined_type(self, case: FuzzCase) -> str:
@@ -75,7 +75,8 @@ def output_prefix(place: int) -> str:
 
 def chosen(names: Iterable[str], globs: Sequence[str]) -> list[str]:
     """Return the names that `--ops` matches. Letter case counts, unless a glob then matches nothing."""
-    known, found = list(names), set[str]()
+    known = list(names)
+    found = set[str]()
     spellings: tuple[Callable[[str], str], ...] = str, str.lower
     for glob in (part.strip() for text in globs for part in text.split(",") if part.strip()):
         matches = ([n for n in known if fnmatch.fnmatchcase(spell(n), spell(glob))] for spell in spellings)

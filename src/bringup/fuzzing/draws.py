@@ -24,7 +24,8 @@ class NotValidError(Exception):
 class Draws:
     def __init__(self, key: str, changed: Sequence[int] = ()) -> None:
         """`changed` says which calls of `usually`, by their order, take an unusual value."""
-        self._random, self._changed = random.Random(key), changed
+        self._random = random.Random(key)
+        self._changed = changed
         self.usual_choices = 0
         self._style = self.one("quarters", "quarters", "smooth", "smooth", "positive")
 
@@ -47,7 +48,8 @@ class Draws:
 
     def usually(self, usual: Any, *others: Any) -> Any:
         """Return what an optimiser's pattern expects here, unless this is the place of the near miss."""
-        other, self.usual_choices = self.one(*others), self.usual_choices + 1
+        other = self.one(*others)
+        self.usual_choices = self.usual_choices + 1
         return other if self.usual_choices - 1 in self._changed else usual
 
     def size(self) -> int:

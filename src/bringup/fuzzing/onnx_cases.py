@@ -15,13 +15,13 @@ import onnx_ir as ir
 from bringup.errors import UsageError
 from bringup.fuzzing.cases import GRAPHS, FuzzCase, chosen
 from bringup.fuzzing.draws import Draws, NotValidError
-from bringup.fuzzing.features import features_of
+from bringup.fuzzing.graph_builder import RandomGraphBuilder, Sketched, types_of
 from bringup.fuzzing.operators import OLDEST_OPSET, apply, first_operand, generated_operators, opsets_of
 from bringup.fuzzing.patterns import PATTERNS
-from bringup.fuzzing.sketch import Sketch, Sketched, types_of
 from bringup.graph.operators import Trait, has_trait
 from bringup.graph.shapes import infer
 from bringup.graph.walk import name_of, nested_nodes, opset_of
+from bringup.sweeping.features import features_of
 from bringup.values.arrays import Feeds
 from bringup.values.special import special_inputs
 
@@ -72,17 +72,18 @@ class OnnxGenerator:
         )
 
     def draw(self, subject: str, number: int) -> FuzzCase | None:
-        key, changed = f"{self.seed} {subject} {number}", list[int]()
+        key = f"{self.seed} {subject} {number}"
+        changed = list[int]()
         outer = Draws(f"{key} outer")
         opset = self._opset(subject, number, outer)
-        build: Callable[[Sketch], object] = PATTERNS.get(subject) or (
+        build: Callable[[RandomGraphBuilder], object] = PATTERNS.get(subject) or (
             self._graph if subject == GRAPHS else partial(self._operator, subject)
         )
         try:
             if subject in PATTERNS:  # A first build counts the places that can be changed.
-                build(usual := Sketch(key, opset))
+                build(usual := RandomGraphBuilder(key, opset))
                 changed = outer.shuffled(range(usual.usual_choices))[: outer.one(0, 1, 1, 1, 1, 2, 2)]
-            build(g := Sketch(key, opset, changed))
+            build(g := RandomGraphBuilder(key, opset, changed))
             model = g.model()
         # An empty tensor, or an operand from an earlier node, may have no axis or size that a recipe needs.
         except (NotValidError, IndexError, ValueError, ZeroDivisionError):
@@ -110,14 +111,14 @@ class OnnxGenerator:
         own = opsets_of(subject)
         return usual if usual >= own[0] and outer.chance(0.8) else outer.one(*own)
 
-    def _operator(self, op: str, g: Sketch, x: Sketched | None = None) -> Sketched:
+    def _operator(self, op: str, g: RandomGraphBuilder, x: Sketched | None = None) -> Sketched:
         usage = g.one(*self.usages.get(op, [Usage(None, (), ())]))
         if x is None:
             g.run_time_share = _FED_OPERANDS * g.chance(_FED_CASES)
             x = first_operand(g, op, usage.dtype and np.dtype(usage.dtype))
         return apply(g, op, x, **{name: value for name, value in usage.attributes if g.chance(0.75)})
 
-    def _graph(self, g: Sketch) -> None:
+    def _graph(self, g: RandomGraphBuilder) -> None:
         op = g.one(*self.operators)
         values = [self._operator(op, g)]
         g.run_time_share = 0
@@ -136,7 +137,7 @@ class OnnxGenerator:
                     except NotValidError:
                         continue
 
-    def _joined(self, op: str, g: Sketch, x: Sketched, earlier: Sequence[Sketched]) -> Sketched:
+    def _joined(self, op: str, g: RandomGraphBuilder, x: Sketched, earlier: Sequence[Sketched]) -> Sketched:
         alike = [one for one in earlier if one is not x and (one.dtype, one.sizes) == (x.dtype, x.sizes)]
         if alike and has_trait(op, Trait.COMMUTES):
             return g(op, x, g.one(*alike))
@@ -163,7 +164,8 @@ def _uses(model: onnx.ModelProto) -> frozenset[tuple[str, str]]:
 
 
 def _usages_in(model: ir.Model) -> dict[str, list[Usage]]:
-    known, generated = infer(model), set(generated_operators())
+    known = infer(model)
+    generated = set(generated_operators())
     found: dict[str, dict[Usage, None]] = defaultdict(dict)
     nodes = nested_nodes(node for graph in (model.graph, *model.functions.values()) for node in graph)
     for node in (node for node in nodes if not node.domain and node.op_type in generated):

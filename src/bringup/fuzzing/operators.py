@@ -8,8 +8,8 @@ import onnx
 
 from bringup.fuzzing import recipes_indexing, recipes_layers  # noqa: F401  # They fill RECIPES.
 from bringup.fuzzing.draws import NotValidError
+from bringup.fuzzing.graph_builder import RandomGraphBuilder, Sketched, current_schema, types_of
 from bringup.fuzzing.recipes import RECIPES, Arguments, OperandRecipe
-from bringup.fuzzing.sketch import Sketch, Sketched, current_schema, types_of
 from bringup.graph.operators import TRAITS, Trait, has_trait
 
 OLDEST_OPSET = 9
@@ -49,19 +49,22 @@ def generated_operators() -> list[str]:
     return [op for op in sorted(TRAITS) if opsets_of(op)]
 
 
-def first_operand(g: Sketch, op: str, dtype: Any = None) -> Sketched:
-    recipe, dtype = RECIPES.get(op, _PLAIN), dtype or g.one(*types_of(op, g.opset, 0))
+def first_operand(g: RandomGraphBuilder, op: str, dtype: Any = None) -> Sketched:
+    recipe = RECIPES.get(op, _PLAIN)
+    dtype = dtype or g.one(*types_of(op, g.opset, 0))
     shape = recipe.fitted(g, g.shape(g.one(*recipe.ranks)))
     if shape and g.chance(0.03):
         empty = g.between(0, len(shape) - 1)
-        shape, g.has_empty_data = (*shape[:empty], 0, *shape[empty + 1 :]), True
+        shape = (*shape[:empty], 0, *shape[empty + 1 :])
+        g.has_empty_data = True
     # Importers compute on constants with code of their own.
     return g.constant(g.values(shape, dtype)) if g.chance(0.06) else g.data(shape, dtype)
 
 
-def apply(g: Sketch, op: str, x: Sketched, **fixed: Any) -> Sketched:
+def apply(g: RandomGraphBuilder, op: str, x: Sketched, **fixed: Any) -> Sketched:
     """Add an operator that reads `x`. Other operands, and attributes that are not `fixed`, are drawn."""
-    schema, recipe = current_schema(op, g.opset), RECIPES.get(op, _PLAIN)
+    schema = current_schema(op, g.opset)
+    recipe = RECIPES.get(op, _PLAIN)
     if schema is None or x.rank not in recipe.ranks:
         raise NotValidError
     arguments: Arguments = recipe.make(g, op, x) | fixed
@@ -75,7 +78,7 @@ def apply(g: Sketch, op: str, x: Sketched, **fixed: Any) -> Sketched:
     return g.add(op, arguments.get("outputs", schema.min_output), operands, arguments)[0]
 
 
-def partner(g: Sketch, x: Sketched) -> Sketched:
+def partner(g: RandomGraphBuilder, x: Sketched) -> Sketched:
     """Return another operand, which broadcasts with `x` in one direction or both."""
     wider = (*g.shape(g.one(0, 0, 0, 1)), *(g.size() if n == 1 and g.chance(0.3) else n for n in x.shape))
     shape = g.one(x.shape, g.broadcasting_to(wider), g.broadcasting_to(wider))
@@ -84,8 +87,9 @@ def partner(g: Sketch, x: Sketched) -> Sketched:
     return g.data(shape, x.dtype) if g.chance(0.55) else g.constant(g.values(shape, x.dtype))
 
 
-def _drawn_attribute(g: Sketch, attribute: onnx.defs.OpSchema.Attribute, x: Sketched) -> Any:
-    name, kind = attribute.name, attribute.type
+def _drawn_attribute(g: RandomGraphBuilder, attribute: onnx.defs.OpSchema.Attribute, x: Sketched) -> Any:
+    name = attribute.name
+    kind = attribute.type
     if name == "axis":
         return g.axis(x.rank) if g.opset >= 11 else g.between(0, x.rank - 1)
     if kind == _KIND.INT:  # Most are switches. A recipe gives any that is not.

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from bringup.fuzzing.graph_builder import RandomGraphBuilder, Sketched, element_type
 from bringup.fuzzing.operators import apply, first_operand
 from bringup.fuzzing.recipes_layers import grid, roomy
-from bringup.fuzzing.sketch import Sketch, Sketched, element_type
 
-Pattern = Callable[[Sketch], object]
+Pattern = Callable[[RandomGraphBuilder], object]
 PATTERNS: dict[str, Pattern] = {}
 _ACTIVATIONS = "Relu Clip LeakyRelu Sigmoid Tanh HardSigmoid HardSwish Elu Softplus PRelu".split()
 _MOVERS = (
@@ -26,16 +26,16 @@ def pattern(function: Pattern) -> Pattern:
     return function
 
 
-def _data(g: Sketch, *ranks: int) -> Sketched:
+def _data(g: RandomGraphBuilder, *ranks: int) -> Sketched:
     return g.data(g.shape(g.one(*ranks)), g.usually("float32", "float16", "float64"))
 
 
-def _image(g: Sketch) -> Sketched:
+def _image(g: RandomGraphBuilder) -> Sketched:
     shape = roomy(g, g.shape(g.usually(4, 3, 5)))
     return g.data((shape[0], g.one(shape[1], 8, 16), *shape[2:]))  # Blocked layouts want whole vectors.
 
 
-def _number(g: Sketch, x: Sketched, value: float, *others: float) -> Any:
+def _number(g: RandomGraphBuilder, x: Sketched, value: float, *others: float) -> Any:
     """Return a pattern's constant: a scalar of that value, unless it is changed."""
     value = g.usually(value, *others, value * 1.01 + 0.01, -value)
     shape = g.usually((), (1,), (1,) * (x.rank + 1), x.shape[-1:])
@@ -44,7 +44,7 @@ def _number(g: Sketch, x: Sketched, value: float, *others: float) -> Any:
     return array.astype(x.dtype)
 
 
-def _bias(g: Sketch, x: Sketched, axis: int = -1) -> Any:
+def _bias(g: RandomGraphBuilder, x: Sketched, axis: int = -1) -> Any:
     """Return a constant with a value for each place along an axis, unless it is changed."""
 
     def along(axis: int) -> tuple[int, ...]:
@@ -54,29 +54,29 @@ def _bias(g: Sketch, x: Sketched, axis: int = -1) -> Any:
     return g.values(g.usually(along(axis), *others, (2, *x.shape)), x.dtype)
 
 
-def _either_way(g: Sketch, op: str, first: Any, second: Any) -> Sketched:
+def _either_way(g: RandomGraphBuilder, op: str, first: Any, second: Any) -> Sketched:
     return g(op, *g.usually((first, second), (second, first)))
 
 
-def _inner(g: Sketch, x: Sketched) -> Sketched:
+def _inner(g: RandomGraphBuilder, x: Sketched) -> Sketched:
     """A value inside a pattern, which a fusion must not remove if something else needs it."""
     if g.usually(False, True):
         g.expose(x)
     return x
 
 
-def _like(g: Sketch, x: Sketched) -> Sketched:
+def _like(g: RandomGraphBuilder, x: Sketched) -> Sketched:
     """A pattern reads `x` a second time here."""
     other = g.data(x.shape, x.dtype)
     return other if g.usually(False, True) else x
 
 
-def _mean(g: Sketch, x: Sketched, axes: list[int]) -> Sketched:
+def _mean(g: RandomGraphBuilder, x: Sketched, axes: list[int]) -> Sketched:
     op = g.usually("ReduceMean", "ReduceSum")
     return g(op, x, axes=g.usually(axes, g.axes(x.rank), None), keepdims=g.usually(1, 0))
 
 
-def _normalised(g: Sketch, x: Sketched, axes: list[int]) -> Sketched:
+def _normalised(g: RandomGraphBuilder, x: Sketched, axes: list[int]) -> Sketched:
     square = g("Pow", x, _number(g, x, 2, 4)) if g.chance(0.7) else g("Mul", x, _like(g, x))
     spread = g("Add", _mean(g, square, axes), _number(g, x, 1e-5, 0.5))
     root = _inner(g, g("Sqrt", spread))
@@ -85,25 +85,25 @@ def _normalised(g: Sketch, x: Sketched, axes: list[int]) -> Sketched:
     return _either_way(g, "Div", _like(g, x), root)
 
 
-def _last_axes(g: Sketch, x: Sketched) -> list[int]:
+def _last_axes(g: RandomGraphBuilder, x: Sketched) -> list[int]:
     return list(g.usually([g.one(-1, x.rank - 1)], [-2, -1], [g.axis(x.rank)], g.axes(x.rank)))
 
 
 @pattern
-def layer_norm(g: Sketch) -> Sketched:
+def layer_norm(g: RandomGraphBuilder) -> Sketched:
     axes = _last_axes(g, x := _data(g, 2, 3, 3, 4))
     y = _normalised(g, _inner(g, _either_way(g, "Sub", _like(g, x), _mean(g, x, axes))), axes)
     return g("Add", g("Mul", y, _bias(g, y)), _bias(g, y)) if g.chance(0.8) else y
 
 
 @pattern
-def rms_norm(g: Sketch) -> Sketched:
+def rms_norm(g: RandomGraphBuilder) -> Sketched:
     y = _normalised(g, x := _data(g, 2, 3, 3, 4), _last_axes(g, x))
     return _either_way(g, "Mul", y, _bias(g, y))
 
 
 @pattern
-def l2_norm(g: Sketch) -> Sketched:
+def l2_norm(g: RandomGraphBuilder) -> Sketched:
     x = _data(g, 2, 3, 4)
     length = g("ReduceL2", x, axes=_last_axes(g, x), keepdims=g.usually(1, 0))
     floor = g.one("Add", "Max")
@@ -111,8 +111,9 @@ def l2_norm(g: Sketch) -> Sketched:
 
 
 @pattern
-def group_norm(g: Sketch) -> Sketched:
-    groups, (batch, _, *sides) = g.between(1, 3), g.shape(4)
+def group_norm(g: RandomGraphBuilder) -> Sketched:
+    groups = g.between(1, 3)
+    (batch, _, *sides) = g.shape(4)
     x = g.data((batch, groups * g.between(1, 3), *sides))
     grouped = g("Reshape", x, g.usually([0, groups, -1], [1, groups, -1], [-1, groups, sides[-1]]))
     scale, shift = (g.usually(np.full(groups, value), g.numbers((groups,), 1, 2)) for value in (1.0, 0.0))
@@ -121,7 +122,7 @@ def group_norm(g: Sketch) -> Sketched:
 
 
 @pattern
-def skip_layer_norm(g: Sketch) -> Sketched:
+def skip_layer_norm(g: RandomGraphBuilder) -> Sketched:
     x = _data(g, 3, 3, 2)
     skip = g.data(g.usually(x.shape, g.broadcasting_to(x.shape), (2, *x.shape)), x.dtype)
     total = _inner(g, _either_way(g, "Add", g("Add", x, _bias(g, x)) if g.chance(0.5) else x, skip))
@@ -131,7 +132,7 @@ def skip_layer_norm(g: Sketch) -> Sketched:
 
 
 @pattern
-def gelu(g: Sketch) -> Sketched:
+def gelu(g: RandomGraphBuilder) -> Sketched:
     x = _data(g, 1, 2, 3)
     x = g("Add", x, _bias(g, x)) if g.chance(0.4) else x
     if g.chance(0.5):
@@ -146,8 +147,9 @@ def gelu(g: Sketch) -> Sketched:
 
 
 @pattern
-def gated_activation(g: Sketch) -> Sketched:
-    x, kind = _data(g, 1, 2, 4), g.one("swish", "hard", "mish")
+def gated_activation(g: RandomGraphBuilder) -> Sketched:
+    x = _data(g, 1, 2, 4)
+    kind = g.one("swish", "hard", "mish")
     if kind == "swish":
         gate = g("Sigmoid", g("Mul", x, _number(g, x, 1.702, 1)) if g.chance(0.6) else x)
     elif kind == "mish":
@@ -163,7 +165,7 @@ def gated_activation(g: Sketch) -> Sketched:
 
 
 @pattern
-def attention(g: Sketch) -> Sketched:
+def attention(g: RandomGraphBuilder) -> Sketched:
     batch, heads, length, width = g.shape(4)
     q, k, v = (g.data((batch, g.usually(heads, 1), length, width)) for _ in "qkv")
     keys = g("Transpose", k, perm=g.usually([0, 1, 3, 2], g.shuffled(range(4))))
@@ -179,7 +181,7 @@ def attention(g: Sketch) -> Sketched:
 
 
 @pattern
-def softmax(g: Sketch) -> Sketched:
+def softmax(g: RandomGraphBuilder) -> Sketched:
     x = _data(g, 2, 3, 4)
     axes = [g.axis(x.rank)]
     top = g("ReduceMax", x, axes=g.usually(axes, g.axes(x.rank)), keepdims=g.usually(1, 0))
@@ -190,19 +192,21 @@ def softmax(g: Sketch) -> Sketched:
 
 
 @pattern
-def pad_then_window(g: Sketch) -> Sketched:
+def pad_then_window(g: RandomGraphBuilder) -> Sketched:
     x = _image(g)
     sides = [g.several(x.rank - 2, 0, 2) for _ in "be"]
     pads = [*g.usually([0, 0], [0, 1], [1, 0]), *sides[0], 0, 0, *sides[1]]
     pads[-1] = g.usually(pads[-1], -1)
-    value, mode = g.usually(g.one(None, 0), 1, -2), g.usually(None, "reflect", "edge")
+    value = g.usually(g.one(None, 0), 1, -2)
+    mode = g.usually(None, "reflect", "edge")
     padded = _inner(g, g("Pad", x, pads=pads, mode=mode, constant_value=value, value=value))
     return apply(g, g.one("Conv", "Conv", "MaxPool", "AveragePool", "ConvTranspose"), padded)
 
 
-def _epilogue(g: Sketch, y: Sketched, axis: int) -> Sketched:
+def _epilogue(g: RandomGraphBuilder, y: Sketched, axis: int) -> Sketched:
     for _ in range(g.between(1, 3)):
-        step, y = g.one("Add", "Mul", "norm", "residual", "activation", "activation"), _inner(g, y)
+        step = g.one("Add", "Mul", "norm", "residual", "activation", "activation")
+        y = _inner(g, y)
         if step == "norm":
             y = apply(g, "BatchNormalization", y)
         elif step == "activation":
@@ -216,14 +220,14 @@ def _epilogue(g: Sketch, y: Sketched, axis: int) -> Sketched:
 
 
 @pattern
-def convolution_and_more(g: Sketch) -> Sketched:
+def convolution_and_more(g: RandomGraphBuilder) -> Sketched:
     x = _image(g)
     x = g(g.one("Mul", "Add"), x, _bias(g, x, 1)) if g.chance(0.2) else x
     return _epilogue(g, apply(g, g.usually("Conv", "ConvTranspose"), x), 1)
 
 
 @pattern
-def product_and_more(g: Sketch) -> Sketched:
+def product_and_more(g: RandomGraphBuilder) -> Sketched:
     op = g.one("MatMul", "Gemm")
     x = g.data(
         g.shape(g.usually(2, 1, 3, 4) if op == "MatMul" else 2), g.usually("float32", "int32", "float64")
@@ -232,7 +236,7 @@ def product_and_more(g: Sketch) -> Sketched:
 
 
 @pattern
-def transposed_product(g: Sketch) -> Sketched:
+def transposed_product(g: RandomGraphBuilder) -> Sketched:
     rank, size = g.one(2, 2, 3, 4), g.between(2, 4)  # Equal sizes let any order of axes multiply.
     op = g.one("MatMul", "Gemm") if rank == 2 else "MatMul"
 
@@ -250,7 +254,7 @@ def transposed_product(g: Sketch) -> Sketched:
 
 
 @pattern
-def between_transposes(g: Sketch) -> Sketched:
+def between_transposes(g: RandomGraphBuilder) -> Sketched:
     """Optimisers push a Transpose through an operator, which must then get other axes."""
     x = g.data(g.shape(g.one(3, 4, 4)))
     order = g.shuffled(range(x.rank))
@@ -265,7 +269,7 @@ def between_transposes(g: Sketch) -> Sketched:
 
 
 @pattern
-def twice(g: Sketch) -> Sketched:
+def twice(g: RandomGraphBuilder) -> Sketched:
     """Two alike nodes in a row are merged into one, and side by side one is dropped."""
     op = g.one(
         *_MOVERS,
@@ -277,7 +281,7 @@ def twice(g: Sketch) -> Sketched:
 
 
 @pattern
-def cast_round_trip(g: Sketch) -> Sketched:
+def cast_round_trip(g: RandomGraphBuilder) -> Sketched:
     x = g.data(g.shape(2), g.one("float32", g.any_type()))
     y = g(
         "Cast", g("Mul", x, g.one(1, 1.37, 37)) if x.dtype.kind == "f" else x, to=element_type(g.any_type())
@@ -287,7 +291,7 @@ def cast_round_trip(g: Sketch) -> Sketched:
 
 
 @pattern
-def no_operation(g: Sketch) -> Sketched:
+def no_operation(g: RandomGraphBuilder) -> Sketched:
     x = g.data(g.shape(g.between(1, 3)), g.one("float32", "float32", "int32", "int64"))
     x = g("Neg", x)  # What reads an input of the graph, or writes an output, is seldom removed.
     op, neutral = g.one(("Add", 0), ("Sub", 0), ("Mul", 1), ("Div", 1), ("Pow", 1), ("Mul", 0), ("Mul", -1))
@@ -300,7 +304,7 @@ def no_operation(g: Sketch) -> Sketched:
 
 
 @pattern
-def algebra(g: Sketch) -> Sketched:
+def algebra(g: RandomGraphBuilder) -> Sketched:
     """Rules of the real numbers, which do not all hold for integers, negative numbers or broadcasts."""
     x = g.data(g.shape(g.between(1, 3)), g.one("float32", "float32", "int32", "int64"))
     for _ in range(g.between(2, 3)):
@@ -317,7 +321,7 @@ def algebra(g: Sketch) -> Sketched:
 
 
 @pattern
-def selection(g: Sketch) -> Sketched:
+def selection(g: RandomGraphBuilder) -> Sketched:
     x = _data(g, 1, 2, 3)
     test = g(g.one("Greater", "Less", "Equal", "GreaterOrEqual"), x, _number(g, x, 0, 1))
     test = _inner(g, g("Not", test)) if g.chance(0.5) else test
@@ -326,12 +330,15 @@ def selection(g: Sketch) -> Sketched:
 
 
 @pattern
-def parts_of_one(g: Sketch) -> None:
+def parts_of_one(g: RandomGraphBuilder) -> None:
     """Gathers or slices that cover an axis become one Split."""
     x = g.data(g.shape(g.between(2, 4)))
-    axis, is_gather, parts = g.axis(x.rank), g.chance(0.5), []
+    axis = g.axis(x.rank)
+    is_gather = g.chance(0.5)
+    parts = []
     for at in range(min(4, size := x.shape[axis])):
-        own, place = g.usually(axis, g.axis(x.rank)), g.usually(at, at - size, 0)
+        own = g.usually(axis, g.axis(x.rank))
+        place = g.usually(at, at - size, 0)
         if is_gather:
             parts.append(g("Gather", x, g.usually(place, [place]), axis=own))
         else:
@@ -344,7 +351,7 @@ def parts_of_one(g: Sketch) -> None:
 
 
 @pattern
-def computed_shape(g: Sketch) -> Sketched:
+def computed_shape(g: RandomGraphBuilder) -> Sketched:
     x = g.data(g.shape(g.between(2, 4)))
     measured = g("Shape", g.usually(x, g("Transpose", x)), start=g.usually(None, 1))
     sizes = [g("Gather", measured, [g.usually(at, -1, 0)]) for at in range(g.between(1, x.rank - 1))]
@@ -352,27 +359,31 @@ def computed_shape(g: Sketch) -> Sketched:
 
 
 @pattern
-def shuffled_blocks(g: Sketch) -> Sketched:
+def shuffled_blocks(g: RandomGraphBuilder) -> Sketched:
     """Reshape, Transpose and Reshape become a channel shuffle, a DepthToSpace or a SpaceToDepth."""
     rank = g.one(5, 6)
-    inner, order = [1, *g.several(rank - 1, 2, 3)], [0, 2, 1, 3, 4] if rank == 5 else [0, 1, 4, 2, 5, 3]
+    inner = [1, *g.several(rank - 1, 2, 3)]
+    order = [0, 2, 1, 3, 4] if rank == 5 else [0, 1, 4, 2, 5, 3]
     x = g.data((1, math.prod(inner[1:-2]), *inner[-2:]))
     y = g("Transpose", g("Reshape", x, inner), perm=g.usually(order, [0, *g.shuffled(range(1, rank))]))
     _, a, b, c, *rest = y.shape
     return g("Reshape", y, g.usually([1, a * b, c, -1] if rank == 5 else [1, a, b * c, -1], [1, -1, *rest]))
 
 
-def _through_grid(g: Sketch, x: Sketched, scale: Any, zero: Any, axis: int | None = None) -> Sketched:
+def _through_grid(
+    g: RandomGraphBuilder, x: Sketched, scale: Any, zero: Any, axis: int | None = None
+) -> Sketched:
     narrow = _inner(g, g("QuantizeLinear", x, scale, zero, axis=axis))
     return g("DequantizeLinear", narrow, g.usually(scale, scale * 2), g.usually(zero, zero + 3), axis=axis)
 
 
 @pattern
-def quantised_operator(g: Sketch) -> Sketched:
+def quantised_operator(g: RandomGraphBuilder) -> Sketched:
     op = g.one(
         *_MOVERS, *_ACTIVATIONS, *"Add Mul Concat Softmax AveragePool GlobalAveragePool Identity".split()
     )
-    x, dtype = first_operand(g, op, np.dtype("float32")), np.dtype(g.one("uint8", "int8"))
+    x = first_operand(g, op, np.dtype("float32"))
+    dtype = np.dtype(g.one("uint8", "int8"))
     first = grid(g, dtype)
     x = _through_grid(g, x, *first) if g.chance(0.8) else x
     if op in ("Add", "Mul", "Concat"):
@@ -384,9 +395,11 @@ def quantised_operator(g: Sketch) -> Sketched:
 
 
 @pattern
-def quantised_product(g: Sketch) -> Sketched:
-    op, dtype = g.one("MatMul", "Gemm", "Conv"), np.dtype(g.one("uint8", "int8"))
-    size, rank = g.between(2, 5), 4 if op == "Conv" else 2
+def quantised_product(g: RandomGraphBuilder) -> Sketched:
+    op = g.one("MatMul", "Gemm", "Conv")
+    dtype = np.dtype(g.one("uint8", "int8"))
+    size = g.between(2, 5)
+    rank = 4 if op == "Conv" else 2
     x = _through_grid(g, g.data((size,) * rank), *(first := grid(g, dtype)))
     flipped = op == "Conv" or (op == "Gemm" and g.chance(0.5))
     axis = g.usually(0 if flipped else 1, 1 if flipped else 0)
@@ -394,7 +407,8 @@ def quantised_product(g: Sketch) -> Sketched:
     weights = g.integers((size, size, 2, 2)[:rank], 0, 40).astype(narrow)
     operands = [x, g("DequantizeLinear", g.constant(weights), scale, g.usually(zero * 0, zero), axis=axis)]
     if op != "MatMul" and g.chance(0.6):
-        bias, steps = g.integers((size,), -999, 999).astype(np.int32), scale * first[0]
+        bias = g.integers((size,), -999, 999).astype(np.int32)
+        steps = scale * first[0]
         dequantised = g("DequantizeLinear", g.constant(bias), g.usually(steps, steps * 4), axis=0)
         operands.append(g.usually(dequantised, g.constant(g.values((size,), x.dtype))))
     y = g(op, *operands, transB=int(flipped), alpha=g.usually(None, 2), beta=g.usually(None, 0.5))

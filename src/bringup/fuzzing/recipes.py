@@ -5,19 +5,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from bringup.fuzzing.draws import Shape
-from bringup.fuzzing.sketch import Sketch, Sketched
+from bringup.fuzzing.graph_builder import RandomGraphBuilder, Sketched
 
 # By the names of inputs and attributes. None leaves one out, and an attribute that is not named is drawn.
 # `operands` replaces the first inputs by their places, and `outputs` is how many outputs there are.
 Arguments = dict[str, Any]
-Make = Callable[[Sketch, str, Sketched], Arguments]
+Make = Callable[[RandomGraphBuilder, str, Sketched], Arguments]
 
 
 @dataclass(frozen=True)
 class OperandRecipe:
     make: Make  # It gets the operator and its first operand.
     ranks: tuple[int, ...] = (0, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 4, 5)  # Of that, as often as each is drawn.
-    fitted: Callable[[Sketch, Shape], Shape] = lambda _, shape: shape  # Makes a drawn shape suit it.
+    fitted: Callable[[RandomGraphBuilder, Shape], Shape] = lambda _, shape: (
+        shape
+    )  # Makes a drawn shape suit it.
 
 
 RECIPES: dict[str, OperandRecipe] = {}

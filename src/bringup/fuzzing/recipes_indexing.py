@@ -5,26 +5,26 @@ import math
 import numpy as np
 
 from bringup.fuzzing.draws import NotValidError, Shape
+from bringup.fuzzing.graph_builder import RandomGraphBuilder, Sketched, element_type, types_of
 from bringup.fuzzing.recipes import ANY_AXIS, IMAGES, Arguments, recipe
-from bringup.fuzzing.sketch import Sketch, Sketched, element_type, types_of
 from bringup.values.arrays import Array, is_float
 
 _FAR = 2**63 - 1  # What exporters write for "to the end".
 
 
-def _indices(g: Sketch, shape: Shape, size: int) -> Array:
+def _indices(g: RandomGraphBuilder, shape: Shape, size: int) -> Array:
     low = -size if g.opset >= 11 and g.chance(0.5) else 0
     return g.integers(shape, low, size - 1).astype(g.one("int64", "int64", "int32"))
 
 
 @recipe("Cast CastLike")
-def _cast(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _cast(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     dtype = g.any_type()
     return {"to": element_type(dtype), "target_type": np.zeros(1, dtype), "round_mode": None}
 
 
 @recipe("Div Mod Pow BitShift")
-def _restricted_second(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _restricted_second(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     """A division of integers by zero and a shift past the width have no defined result."""
     shape = g.broadcasting_to(x.shape)
     second = g.values(shape, x.dtype)
@@ -39,22 +39,22 @@ def _restricted_second(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 
 @recipe("PRelu")
-def _slope(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _slope(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     return {"slope": g.values(g.broadcasting_to(x.shape), x.dtype)}
 
 
 @recipe("Clip")
-def _clip(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _clip(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     return {"min": g.one(None, -2, -1, 0, 0, 1.5), "max": g.one(None, -1, 0, 1, 2.5, 6)}
 
 
 @recipe("Dropout")
-def _dropout(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _dropout(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     return {"ratio": g.one(None, 0.25), "outputs": g.between(1, 1 + (g.opset >= 12))}
 
 
 @recipe("Where")
-def _where(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _where(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     dtype = g.one(*types_of(op, g.opset, 1)) if x.dtype == bool else x.dtype
     condition = x if x.dtype == bool else g.data(g.broadcasting_to(x.shape), bool)
     other = g.one(g.values, g.data)(g.broadcasting_to(x.shape), dtype)
@@ -65,36 +65,37 @@ def _where(g: Sketch, op: str, x: Sketched) -> Arguments:
     "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum "
     "ReduceSumSquare"
 )
-def _reduction(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _reduction(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     return {"axes": g.axes(x.rank) if x.rank and g.chance(0.75) else g.one(None, np.zeros(0, np.int64))}
 
 
 @recipe("CumSum CumProd", ANY_AXIS)
-def _running(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _running(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     return {"axis": np.array(g.axis(x.rank), g.one("int32", "int64"))}
 
 
 @recipe("TopK", ANY_AXIS)
-def _top(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _top(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     most = g.between(1, x.shape[axis := g.axis(x.rank)])
     return {"K": [most], "k": most, "axis": axis, "sorted": None, "outputs": 2}  # Unsorted has any order.
 
 
 @recipe("Unique", ANY_AXIS)
-def _unique(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _unique(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     return {"outputs": g.one(1, 4)}
 
 
 @recipe("Compress", ANY_AXIS)
-def _compress(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _compress(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     axis = g.one(None, g.axis(x.rank))
     size = math.prod(x.shape) if axis is None else x.shape[axis]
     return {"axis": axis, "condition": g.values((g.one(size, (size + 1) // 2),), np.dtype(bool))}
 
 
 @recipe("Concat", ANY_AXIS)
-def _concat(g: Sketch, op: str, x: Sketched) -> Arguments:
-    axis, parts = g.axis(x.rank), [x]
+def _concat(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
+    axis = g.axis(x.rank)
+    parts = [x]
     for _ in range(g.between(0, 3)):
         shape = list(x.shape)
         shape[axis] = g.one(0, 1, 2, 3, shape[axis])
@@ -103,16 +104,18 @@ def _concat(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 
 @recipe("Split", ANY_AXIS)
-def _split(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _split(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     size, parts = x.shape[axis := g.axis(x.rank)], g.between(1, 4)
     sizes = g.one(None, np.diff([0, *sorted(g.several(parts - 1, 0, size)), size]))
     return {"axis": axis, "split": sizes, "num_outputs": parts if sizes is None else None, "outputs": parts}
 
 
 @recipe("Slice", ANY_AXIS)
-def _slice(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _slice(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     axes = g.one(None, g.axes(x.rank), g.axes(x.rank))
-    starts, ends, steps = [], [], []
+    starts = []
+    ends = []
+    steps = []
     for size in (x.shape[axis] for axis in axes or range(g.between(1, x.rank))):
         steps.append(step := g.one(1, 1, 1, 2, 3, -1, -1, -2) if g.opset >= 10 else 1)
         first, last = sorted(g.several(2, 0, size), reverse=step < 0)
@@ -125,9 +128,10 @@ def _slice(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 
 @recipe("Pad", ANY_AXIS)
-def _pad(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _pad(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     axes = g.axes(x.rank) if g.opset >= 18 and g.chance(0.3) else None
-    mode, sizes = g.one(None, None, "reflect", "edge", "wrap"), [x.shape[a] for a in axes or range(x.rank)]
+    mode = g.one(None, None, "reflect", "edge", "wrap")
+    sizes = [x.shape[a] for a in axes or range(x.rank)]
     least = -1 if g.chance(0.25) else 0
     pads = [
         g.between(least, min(2, size - 1) if mode == "reflect" else 2) * g.chance(0.7) for size in sizes * 2
@@ -137,8 +141,9 @@ def _pad(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 
 @recipe("Reshape")
-def _reshape(g: Sketch, op: str, x: Sketched) -> Arguments:
-    left, shape = math.prod(x.shape), []
+def _reshape(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
+    left = math.prod(x.shape)
+    shape = []
     for _ in range(g.between(0, 3)):
         shape.append(g.one(1, *(size for size in range(2, min(left, 9) + 1) if left % size == 0)))
         left //= shape[-1]
@@ -150,29 +155,29 @@ def _reshape(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 
 @recipe("Flatten Shape", ANY_AXIS)
-def _by_axis_or_end(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _by_axis_or_end(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     start, end = (g.one(None, g.between(-x.rank - 1, x.rank + 1)) for _ in "se")
     return {"axis": g.between(-x.rank if g.opset >= 11 else 0, x.rank), "start": start, "end": end}
 
 
 @recipe("Squeeze", ANY_AXIS, lambda g, shape: tuple(g.one(1, size) for size in shape))
-def _squeeze(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _squeeze(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     return {"axes": [axis for axis in g.axes(x.rank) if x.shape[axis] == 1] or None}
 
 
 @recipe("Unsqueeze")
-def _unsqueeze(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _unsqueeze(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     rank = x.rank + (more := g.between(1, 3))
     return {"axes": [axis - rank * g.chance(0.4) for axis in g.shuffled(range(rank))[:more]]}
 
 
 @recipe("Transpose")
-def _transpose(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _transpose(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     return {"perm": g.shuffled(range(x.rank)) if x.rank and g.chance(0.85) else None}
 
 
 @recipe("Expand Tile")
-def _repeat(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _repeat(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     wider = (*g.shape(g.between(0, 1)), *(g.size() if size == 1 else size for size in x.shape))
     repeats = g.several(x.rank, 0 if g.chance(0.1) else 1, 3)
     return {"shape": np.array(g.one(wider, g.broadcasting_to(wider)), np.int64), "repeats": repeats}
@@ -180,18 +185,18 @@ def _repeat(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 @recipe("Trilu", (2, 2, 3, 4))
 @recipe("EyeLike", (2,))
-def _diagonal(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _diagonal(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     return {"k": g.one(None, g.between(-4, 4)), "dtype": g.one(None, element_type(g.any_type()))}
 
 
 @recipe("Gather", ANY_AXIS)
-def gather(g: Sketch, op: str, x: Sketched) -> Arguments:
+def gather(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     indices = _indices(g, g.shape(g.between(0, 2)), x.shape[axis := g.axis(x.rank)])
     return {"axis": axis, "indices": g.one(g.input, g.constant)(indices)}
 
 
 @recipe("GatherElements Scatter ScatterElements", ANY_AXIS)
-def _by_element(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _by_element(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     size, shape = x.shape[axis := g.axis(x.rank)], tuple(g.one(n, g.between(1, n)) for n in x.shape)
     reduction = g.one(None, "add", "mul", *["max", "min"] * (g.opset >= 18)) if g.opset >= 16 else None
     indices = _indices(g, shape, size)
@@ -202,10 +207,11 @@ def _by_element(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 
 @recipe("GatherND ScatterND", ANY_AXIS)
-def _by_tuple(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _by_tuple(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     batch = g.between(0, x.rank - 1) if op == "GatherND" and g.opset >= 12 and g.chance(0.4) else 0
     depth = g.between(1, x.rank - batch)
-    sizes, outer = x.shape[batch : batch + depth], (*x.shape[:batch], *g.shape(g.between(0, 2)))
+    sizes = x.shape[batch : batch + depth]
+    outer = (*x.shape[:batch], *g.shape(g.between(0, 2)))
     reduction = g.one(None, "add", "mul", *["max", "min"] * (g.opset >= 18)) if g.opset >= 16 else None
     indices = np.stack([_indices(g, outer, size) for size in sizes], -1).astype(np.int64)
     if op == "ScatterND" and reduction is None:
@@ -218,7 +224,7 @@ def _by_tuple(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 
 @recipe("ReverseSequence", (2, 3, 4))
-def _reversal(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _reversal(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     batch = g.between(0, 1)
     lengths = g.integers((x.shape[batch],), 1, x.shape[1 - batch])
     return {"batch_axis": batch, "time_axis": 1 - batch, "sequence_lens": lengths}
@@ -226,19 +232,19 @@ def _reversal(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 @recipe("DepthToSpace", (4,), lambda g, shape: (shape[0], g.one(4, 8, 9, 36), *shape[2:]))
 @recipe("SpaceToDepth", (4,), lambda g, shape: (*shape[:2], g.one(2, 6), g.one(4, 6)))
-def _blocks(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _blocks(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     sizes = [x.shape[1]] if op == "DepthToSpace" else [size**2 for size in x.shape[2:]]
     return {"blocksize": g.one(*(block for block in (2, 3) if not any(n % block**2 for n in sizes)))}
 
 
 @recipe("CenterCropPad", ANY_AXIS)
-def _centred(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _centred(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     axes = g.one(None, g.axes(x.rank))
     return {"axes": axes, "shape": g.shape(len(axes or x.shape))}
 
 
 @recipe("Resize Upsample", (2, *IMAGES, 4, 4))
-def _resize(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _resize(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     kept = g.one(2, 2, 2, 2, 1, 0) if x.rank > 2 else 0
     factors = (1, 1.5, 2, 2.5, 3) if op == "Upsample" else (0.5, 0.6, 0.75, 1, 1.5, 1.7, 2, 3)
     scales = np.array([1] * kept + [g.one(*factors) for _ in x.shape[kept:]], np.float32)
@@ -274,20 +280,21 @@ def _resize(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 
 @recipe("GridSample", (4, 4, 4, 5))
-def _grid_sample(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _grid_sample(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     modes = ("linear", "nearest", "cubic") if g.opset >= 20 else ("bilinear", "nearest", "bicubic")
     places = g.numbers((x.shape[0], *g.several(x.rank - 2, 1, 3), x.rank - 2), -1.6, 1.6)
     return {"grid": g.input(places.astype(x.dtype)), "mode": g.one(*modes)}
 
 
 @recipe("AffineGrid", (3,), lambda g, shape: (shape[0], *g.one((2, 3), (3, 4))))
-def _affine_grid(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _affine_grid(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     return {"size": [x.shape[0], 1, *g.several(x.shape[1], 1, 4)]}
 
 
 @recipe("RoiAlign MaxRoiPool", (4,))
-def _regions(g: Sketch, op: str, x: Sketched) -> Arguments:
-    count, sides = g.between(1, 3), g.several(2, 1, 3)
+def _regions(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
+    count = g.between(1, 3)
+    sides = g.several(2, 1, 3)
     corners = np.sort(g.numbers((count, 2, 2), 0, 1) * x.shape[:1:-1], 1).reshape(count, 4)
     batches = g.integers((count,), 0, x.shape[0] - 1)
     return {
@@ -302,7 +309,7 @@ def _regions(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 
 @recipe("NonMaxSuppression", (3,))
-def _suppression(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _suppression(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     batch, classes, boxes = (min(size, 5) for size in x.shape)
     scores = g.input(g.numbers((batch, classes, boxes), 0, 1).astype(np.float32))
     corners = g.input(g.numbers((batch, boxes, 4), 0.5, 3).astype(np.float32))
@@ -310,27 +317,26 @@ def _suppression(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 
 @recipe("Col2Im", (3,))
-def _columns(g: Sketch, op: str, x: Sketched) -> Arguments:
-    image, block, strides, pads = (
-        g.several(2, 3, 5),
-        g.several(2, 1, 3),
-        g.several(2, 1, 2),
-        g.several(4, 0, 1),
-    )
+def _columns(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
+    image = g.several(2, 3, 5)
+    block = g.several(2, 1, 3)
+    strides = g.several(2, 1, 2)
+    pads = g.several(4, 0, 1)
     places = [(image[at] + pads[at] + pads[at + 2] - block[at]) // strides[at] + 1 for at in (0, 1)]
     columns = g.data((1, g.between(1, 2) * math.prod(block), math.prod(places)), x.dtype)
     return {"operands": [columns, image, block], "strides": strides, "pads": pads}
 
 
 @recipe("MaxUnpool", (3, 4))
-def _unpool(g: Sketch, op: str, x: Sketched) -> Arguments:
-    size, twos = math.prod(x.shape), [2] * (x.rank - 2)
+def _unpool(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
+    size = math.prod(x.shape)
+    twos = [2] * (x.rank - 2)
     places = np.reshape(g.shuffled(range(size * math.prod(twos)))[:size], x.shape)
     return {"I": places, "kernel_shape": twos, "strides": twos}
 
 
 @recipe("OneHot", (0, 1, 2, 3))
-def _one_hot(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _one_hot(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     depth = g.between(1, 5)
     indices = g.input(g.integers(x.shape, -depth - 1 if g.opset >= 11 else 0, depth))
     values = np.array(g.one((0, 1), (3, 2)), g.one("float32", "int64", "int32"))
@@ -338,27 +344,28 @@ def _one_hot(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 
 @recipe("Range", (0,))
-def _range(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _range(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     steps = (0.25, 1.5, -0.75, 2) if is_float(x.dtype) else (1, 2, 3, -1, -2)
     return {"operands": [np.array(one, x.dtype) for one in (*g.several(2, -6, 9), g.one(*steps))]}
 
 
 @recipe("ConstantOfShape")
-def _filled(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _filled(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     return {"operands": [np.array(x.shape, np.int64)], "value": g.one(None, g.values((1,), g.any_type()))}
 
 
 @recipe("BlackmanWindow HammingWindow HannWindow", (0,))
-def _window_function(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _window_function(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     return {"operands": [g.between(2, 9)]}
 
 
 @recipe("DFT", (3, 4), lambda g, shape: (*shape[:-1], g.between(1, 2)))
 @recipe("STFT", (3,), lambda g, shape: (shape[0], shape[1] + 8, 1))
-def _fourier(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _fourier(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     if x.shape[-1] > 2:
         raise NotValidError
-    length, axis = g.between(2, 6), g.between(1, x.rank - 2)
+    length = g.between(2, 6)
+    axis = g.between(1, x.rank - 2)
     window = g.one(None, g.values((length,), x.dtype))
     frames = {"frame_step": g.between(1, 3), "frame_length": length, "window": window}
     return frames | {"dft_length": g.one(None, length), "axis": g.one(axis, axis - x.rank)}

@@ -5,19 +5,20 @@ import math
 import numpy as np
 
 from bringup.fuzzing.draws import NotValidError, Shape
+from bringup.fuzzing.graph_builder import RandomGraphBuilder, Sketched
 from bringup.fuzzing.recipes import ANY_AXIS, IMAGES, Arguments, recipe
-from bringup.fuzzing.sketch import Sketch, Sketched
 from bringup.values.arrays import Array
 
 
-def roomy(g: Sketch, shape: Shape) -> Shape:
+def roomy(g: RandomGraphBuilder, shape: Shape) -> Shape:
     """Give windows room to move."""
     sides = (size + g.between(0, 3 if len(shape) < 5 else 1) for size in shape[2:])
     return (min(shape[0], 2), shape[1], *sides)
 
 
-def window(g: Sketch, x: Sketched) -> Arguments:
-    rank, made = x.rank - 2, Arguments.fromkeys(("auto_pad", "pads", "strides", "dilations"))
+def window(g: RandomGraphBuilder, x: Sketched) -> Arguments:
+    rank = x.rank - 2
+    made = Arguments.fromkeys(("auto_pad", "pads", "strides", "dilations"))
     made["kernel_shape"] = kernel = [g.between(1, min(4, size + 1)) for size in x.shape[2:]]
     if g.chance(0.6):
         made["strides"] = g.several(rank, 1, 3)
@@ -31,20 +32,20 @@ def window(g: Sketch, x: Sketched) -> Arguments:
     return made
 
 
-def _divisor(g: Sketch, number: int) -> int:
+def _divisor(g: RandomGraphBuilder, number: int) -> int:
     return int(g.one(*(one for one in range(1, number + 1) if number % one == 0)))
 
 
-def _positive(g: Sketch, *shape: int) -> Array:
+def _positive(g: RandomGraphBuilder, *shape: int) -> Array:
     return g.numbers(shape, 0.25, 2).astype(np.float32)
 
 
-def _maybe(g: Sketch, x: Sketched, *shape: int) -> Array | None:
+def _maybe(g: RandomGraphBuilder, x: Sketched, *shape: int) -> Array | None:
     return g.values(shape, x.dtype) if g.chance(0.6) else None
 
 
 @recipe("AveragePool LpPool MaxPool", IMAGES, roomy)
-def _pool(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _pool(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     made = window(g, x) | {"p": g.one(None, 1, 3)}
     if op == "MaxPool" and g.chance(0.2):  # Among equal elements, any index would be right.
         distinct = np.reshape(g.shuffled(range(math.prod(x.shape))), x.shape).astype(x.dtype)
@@ -53,7 +54,7 @@ def _pool(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 
 @recipe("GlobalAveragePool GlobalMaxPool GlobalLpPool LRN", IMAGES)
-def _over_channels(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _over_channels(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     return {
         "p": g.one(None, 1, 3),
         "size": g.between(1, 5),
@@ -63,8 +64,9 @@ def _over_channels(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 
 @recipe("Conv", IMAGES, roomy)
-def convolution(g: Sketch, op: str, x: Sketched) -> Arguments:
-    made, group = window(g, x), g.one(1, _divisor(g, x.shape[1]))
+def convolution(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
+    made = window(g, x)
+    group = g.one(1, _divisor(g, x.shape[1]))
     maps = group * g.between(1, 4)
     weight = g.values((maps, x.shape[1] // group, *made["kernel_shape"]), x.dtype)
     made["kernel_shape"] = g.one(None, made["kernel_shape"])
@@ -72,9 +74,12 @@ def convolution(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 
 @recipe("ConvTranspose", IMAGES, lambda _, shape: (min(shape[0], 2), *(min(n, 5) for n in shape[1:])))
-def _transposed_convolution(g: Sketch, op: str, x: Sketched) -> Arguments:
-    made, group, maps = window(g, x), g.one(1, _divisor(g, x.shape[1])), g.between(1, 3)
-    kernel, strides = made["kernel_shape"], made["strides"] or [1] * (x.rank - 2)
+def _transposed_convolution(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
+    made = window(g, x)
+    group = g.one(1, _divisor(g, x.shape[1]))
+    maps = g.between(1, 3)
+    kernel = made["kernel_shape"]
+    strides = made["strides"] or [1] * (x.rank - 2)
     if g.chance(0.4):
         made["output_padding"] = [g.between(0, stride - 1) for stride in strides]
     elif g.chance(0.3):
@@ -85,7 +90,7 @@ def _transposed_convolution(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 
 @recipe("DeformConv", (4,), roomy)
-def _deformed_convolution(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _deformed_convolution(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     kernel = [g.between(1, min(3, size)) for size in x.shape[2:]]
     places = [size - one + 1 for size, one in zip(x.shape[2:], kernel, strict=True)]
     return {
@@ -98,7 +103,7 @@ def _deformed_convolution(g: Sketch, op: str, x: Sketched) -> Arguments:
     }
 
 
-def _right_operand(g: Sketch, x: Sketched) -> Shape:
+def _right_operand(g: RandomGraphBuilder, x: Sketched) -> Shape:
     if g.chance(0.15):
         return x.shape[-1:]
     batch = g.one((), g.broadcasting_to(x.shape[:-2]), (g.size(), *x.shape[:-2]))
@@ -106,13 +111,14 @@ def _right_operand(g: Sketch, x: Sketched) -> Shape:
 
 
 @recipe("MatMul", ANY_AXIS)
-def _product(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _product(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     return {"B": g.one(g.values, g.data)(_right_operand(g, x), x.dtype)}
 
 
 @recipe("Gemm", (2,))
-def gemm(g: Sketch, op: str, x: Sketched) -> Arguments:
-    flips, columns = g.several(2, 0, 1), g.size()
+def gemm(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
+    flips = g.several(2, 0, 1)
+    columns = g.size()
     rows, inner = x.shape[:: -1 if flips[0] else 1]
     weight = g.values((columns, inner) if flips[1] else (inner, columns), x.dtype)
     bias = _maybe(g, x, *g.broadcasting_to((rows, columns)))
@@ -120,7 +126,7 @@ def gemm(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 
 @recipe("Einsum", (1, 2, 2, 3, 3, 4))
-def _einsum(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _einsum(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     letters = g.shuffled("abcijK")
     sizes = dict(zip(letters, [*x.shape, *g.shape(6 - x.rank)], strict=True))
     terms = [letters[: x.rank]] + [
@@ -139,13 +145,14 @@ def _einsum(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 
 @recipe("Det", (2, 3, 4), lambda _, shape: (*shape[:-2], *[min(shape[-1], 4)] * 2))
-def _square(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _square(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     return {}
 
 
 @recipe("BatchNormalization InstanceNormalization GroupNormalization", (2, *IMAGES))
-def channel_norm(g: Sketch, op: str, x: Sketched) -> Arguments:
-    channels, groups = x.shape[1], _divisor(g, x.shape[1])
+def channel_norm(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
+    channels = x.shape[1]
+    groups = _divisor(g, x.shape[1])
     operands = [x, *(g.values((channels,), x.dtype) for _ in "sb")]
     if op == "BatchNormalization":
         operands += [g.values((channels,), x.dtype), _positive(g, channels).astype(x.dtype)]
@@ -153,7 +160,7 @@ def channel_norm(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 
 @recipe("LayerNormalization RMSNormalization", ANY_AXIS)
-def _layer_norm(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _layer_norm(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     axis = g.one(-1, g.axis(x.rank))
     shape = g.one(x.shape[axis:], x.shape[axis:], g.broadcasting_to(x.shape[axis:]))
     outputs = g.one(1, 1, 1, 3) if op == "LayerNormalization" else 1
@@ -166,15 +173,17 @@ def _layer_norm(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 
 @recipe("LpNormalization MeanVarianceNormalization", ANY_AXIS)
-def _other_norm(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _other_norm(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     return {"p": g.one(None, 1), "axes": None if x.rank == 4 and g.chance(0.3) else g.axes(x.rank)}
 
 
 @recipe("RNN GRU LSTM", (3,), lambda _, shape: tuple(min(size, 4) for size in shape))
-def _recurrence(g: Sketch, op: str, x: Sketched) -> Arguments:
-    gates, hidden = {"RNN": 1, "GRU": 3, "LSTM": 4}[op], g.between(1, 3)
+def _recurrence(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
+    gates = {"RNN": 1, "GRU": 3, "LSTM": 4}[op]
+    hidden = g.between(1, 3)
     direction = g.one("forward", "reverse", "bidirectional")
-    ways, (length, batch, width) = 1 + (direction == "bidirectional"), x.shape
+    ways = 1 + (direction == "bidirectional")
+    (length, batch, width) = x.shape
     functions = [g.one("Relu", "Tanh", "Sigmoid") for _ in range(ways * max(1, gates - 1))]
     return {
         "W": g.numbers((ways, gates * hidden, width), -1, 1),
@@ -194,9 +203,10 @@ def _recurrence(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 
 @recipe("Attention", (4,))
-def _attention(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _attention(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     batch, heads, rows, width = x.shape
-    shared, keys = _divisor(g, heads), g.size()
+    shared = _divisor(g, heads)
+    keys = g.size()
     mask = g.one(None, g.values((rows, keys), x.dtype), np.tri(rows, keys, g.between(0, 2), bool))
     left_alone = "softmax_precision qk_matmul_output_mode q_num_heads kv_num_heads"
     return Arguments.fromkeys(left_alone.split()) | {
@@ -209,7 +219,7 @@ def _attention(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 
 @recipe("RotaryEmbedding", (4,), lambda _, shape: (*shape[:3], 2 * shape[3]))
-def _rotary(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _rotary(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     batch, _, length, width = x.shape
     turned = g.one(width, 2 * g.between(1, max(1, width // 2)))
     places = g.one(None, g.integers((batch, length), 0, 8))
@@ -224,14 +234,14 @@ def _rotary(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 
 @recipe("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss", (2, 2, 3, 4))
-def _loss(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _loss(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     classes = x.shape[1]
     labels = g.input(g.integers((x.shape[0], *x.shape[2:]), 0, classes - 1))
     weights = g.one(None, _positive(g, classes))
     return {"operands": [x, labels, weights], "ignore_index": g.one(None, 0, classes - 1)}
 
 
-def grid(g: Sketch, dtype: np.dtype[np.generic], *shape: int) -> tuple[Array, Array]:
+def grid(g: RandomGraphBuilder, dtype: np.dtype[np.generic], *shape: int) -> tuple[Array, Array]:
     """Return a quantiser's scale and zero point."""
     scale = _positive(g, *shape) / g.one(4, 16, 50) if g.chance(0.7) else np.full(shape, g.one(0.5, 0.0625))
     middle = 128 if dtype == np.uint8 else 0
@@ -240,8 +250,9 @@ def grid(g: Sketch, dtype: np.dtype[np.generic], *shape: int) -> tuple[Array, Ar
 
 
 @recipe("QuantizeLinear DequantizeLinear", ANY_AXIS)
-def _quantiser(g: Sketch, op: str, x: Sketched) -> Arguments:
-    is_in, axis = op == "QuantizeLinear", g.axis(x.rank)
+def _quantiser(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
+    is_in = op == "QuantizeLinear"
+    axis = g.axis(x.rank)
     narrow = np.dtype(g.one("uint8", "int8", *["int16", "uint16"] * (g.opset >= 21))) if is_in else x.dtype
     block = g.one(0, 0, 2) if g.opset >= 21 else 0
     blocks = [-(-size // 2) if at == axis % x.rank else size for at, size in enumerate(x.shape)]
@@ -255,14 +266,15 @@ def _quantiser(g: Sketch, op: str, x: Sketched) -> Arguments:
 
 @recipe("MatMulInteger QLinearMatMul", (2, 2, 3, 4))
 @recipe("ConvInteger QLinearConv", (3, 4, 4), roomy)
-def _integer_kernel(g: Sketch, op: str, x: Sketched) -> Arguments:
+def _integer_kernel(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     if x.dtype.itemsize != 1 or x.dtype.kind == "b":
         raise NotValidError
     narrow = np.dtype(g.one("int8", "uint8"))
     made = convolution(g, op, x) if "Conv" in op else {"W": np.empty(_right_operand(g, x))}
     weight = g.values(made.pop("W").shape, narrow)
     per_map = (len(weight),) if op == "QLinearConv" and g.chance(0.4) else ()
-    first, second = grid(g, x.dtype), grid(g, narrow, *per_map)
+    first = grid(g, x.dtype)
+    second = grid(g, narrow, *per_map)
     if op.endswith("Integer"):
         return made | {"operands": [x, weight, g.one(None, first[1]), g.one(None, second[1])]}
     bias = g.one(None, g.integers((len(weight),), -99, 99))

@@ -96,7 +96,9 @@ _ANY = CallTemplate.ranks
 
 
 def _convolution(g: Script, x: Variable, name: str = "conv") -> str:
-    groups, kernel, ways = g.one(1, 1, x.shape[1]), g.several(x.rank - 2, 1, 3), x.rank - 2
+    groups = g.one(1, 1, x.shape[1])
+    kernel = g.several(x.rank - 2, 1, 3)
+    ways = x.rank - 2
     maps = groups * g.between(1, 3)
     shape = (maps, x.shape[1] // groups) if name == "conv" else (x.shape[1], maps // groups)
     more = f"stride={g.several(ways, 1, 2)}, padding={g.several(ways, 0, 1)}, dilation={g.one(1, 1, 2)}"

@@ -44,7 +44,8 @@ class TorchGenerator:
         return dict.fromkeys(self.patterns, _PATTERN_SHARE) | graphs | dict.fromkeys(self.operators, 1.0)
 
     def draw(self, subject: str, number: int) -> FuzzCase | None:
-        key, uses = f"{self.seed} {subject} {number}", set()
+        key = f"{self.seed} {subject} {number}"
+        uses = set()
         g = Script(key, Draws(f"{key} outer").shuffled(range(6))[:1])
         try:
             if subject in PATTERNS:
@@ -58,7 +59,8 @@ class TorchGenerator:
                 x = first_operand(g, CALLS[names[0]])
                 for name in names:
                     with suppress(NotValidError, IndexError):
-                        dtype, x = str(x.value.dtype).removeprefix("torch."), g(CALLS[name].write(g, x))
+                        dtype = str(x.value.dtype).removeprefix("torch.")
+                        x = g(CALLS[name].write(g, x))
                         uses.add((name, dtype))
         except (NotValidError, IndexError):
             return None

@@ -144,7 +144,8 @@ class Assembly:
         for value, name in chosen.items():
             made = self.copies[value]
             if made.name != name:  # Naming a value names its tensor too, which the original shares.
-                tensor, made.const_value = made.const_value, None
+                tensor = made.const_value
+                made.const_value = None
                 made.name = name
                 made.const_value = tensor
 
@@ -181,7 +182,8 @@ def _check_new_node(model: ir.Model, node: ir.Node) -> None:
     ):
         return  # The checker would want the outer scope, or the external data.
     context = onnx.checker.C.CheckerContext()
-    context.ir_version, context.opset_imports = model.ir_version, {"": opset}
+    context.ir_version = model.ir_version
+    context.opset_imports = {"": opset}
     try:
         onnx.checker.check_node(ir.serde.serialize_node(node), context)
     except onnx.checker.ValidationError as error:

@@ -54,7 +54,9 @@ def lifted(model: ir.Model, body: Body, known: Known) -> ir.Model:
 
     It takes the body's inputs, and then what that captures, apart from constants.
     """
-    copier, graph, inputs = Copier(), body.graph, list[ir.Value]()
+    copier = Copier()
+    graph = body.graph
+    inputs = list[ir.Value]()
     weights = [copier.value(value) for value in graph.initializers.values()]
     for value in (*(v for v in graph.inputs if not v.is_initializer()), *body.captured):
         tensor = constant_of(value)
@@ -86,7 +88,9 @@ def with_bodies_edited(model: ir.Model, edit: Callable[[ir.Model], ir.Model | No
     """Edit every body, the innermost first. Return None if `edit` does so for all of them."""
     if not any(map(bodies_of, model.graph)):
         return None
-    made, known, is_changed = copy_model(model), describe_values(model), False
+    made = copy_model(model)
+    known = describe_values(model)
+    is_changed = False
     for body in [body for node in made.graph for body in bodies_of(node)]:
         inner = lifted(made, body, known)
         deeper = with_bodies_edited(inner, edit)
@@ -99,7 +103,8 @@ def with_bodies_edited(model: ir.Model, edit: Callable[[ir.Model], ir.Model | No
 
 def put_back(body: Body, edited: ir.Model) -> None:
     """Make an edit of a `lifted` model the node's body."""
-    old, copier = body.graph, Copier()
+    old = body.graph
+    copier = Copier()
     inputs = [Copier().value(value) for value in old.inputs]
     outer: Mapping[str, ir.Value] = {name_of(value): value for value in (*body.captured, *inputs)}
     weights = []
@@ -136,7 +141,8 @@ def with_value_exposed(model: ir.Model, name: str) -> ir.Model | None:
 
     From a Loop or a Scan it has a first axis of iterations. From a branch that is not taken it is empty.
     """
-    made, known = copy_model(model), describe_values(model)
+    made = copy_model(model)
+    known = describe_values(model)
     dtype = known[name].dtype if name in known else None
 
     def raised(graph: ir.Graph, depth: int) -> ir.Value | None:
@@ -157,7 +163,8 @@ def with_value_exposed(model: ir.Model, name: str) -> ir.Model | None:
                     body.node.attributes[key] = ir.AttrInt64s(key, [*body.node.attributes[key].as_ints(), 0])
             body.node.resize_outputs(len(body.node.outputs) + 1)
             result = body.node.outputs[-1]
-            result.name, result.dtype = name, dtype
+            result.name = name
+            result.dtype = dtype
             return result
         return None
 

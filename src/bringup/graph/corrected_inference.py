@@ -51,7 +51,8 @@ def _replace_wrong(
     own = {info.name: info.type for info in (*typed.value_info, *typed.output, *typed.input)}
     own |= {t.name: onnx.helper.make_tensor_type_proto(t.data_type, t.dims) for t in graph.initializer}
     constants = {**outer_constants, **{tensor.name: tensor for tensor in graph.initializer}}
-    types, lookup = ChainMap(own, dict(outer_types)), functools.partial(_array, constants)
+    types = ChainMap(own, dict(outer_types))
+    lookup = functools.partial(_array, constants)
     stale: set[str] = set()
     wrong = []
     for place, (node, twin) in enumerate(zip(graph.node, typed.node, strict=True)):

@@ -43,7 +43,8 @@ class Cutter:
     def finish(self) -> ir.Model:
         self._rename_copies()
         taken = {value.name for node in self._nodes for value in node.outputs}
-        inputs, initializers = [], []
+        inputs = []
+        initializers = []
         for original, value in self.given.items():
             if value.producer() is not None:
                 continue
@@ -60,7 +61,8 @@ class Cutter:
 
     def _rename_copies(self) -> None:
         """A node may be in several groups. The copy whose value is an output keeps the names."""
-        outputs, seen = set(self.outputs.values()), set[tuple[str | None, ...]]()
+        outputs = set(self.outputs.values())
+        seen = set[tuple[str | None, ...]]()
         for number, node in enumerate(sorted(self._nodes, key=lambda node: outputs.isdisjoint(node.outputs))):
             if (key := (node.name, *(value.name for value in node.outputs))) in seen:
                 node.name = f"{node.name}_copy_{number}"
@@ -69,7 +71,8 @@ class Cutter:
             seen.add(key)
 
     def _constant(self, value: ir.Value) -> ir.Value:
-        producer, tensor = value.producer(), constant_of(value)
+        producer = value.producer()
+        tensor = constant_of(value)
         if tensor is not None and (producer is None or is_large(tensor)):
             return initializer(value.name, tensor)
         assert producer is not None

@@ -54,7 +54,8 @@ class NodeList:
         self.nodes.append(made := copier.node(node))
         made.name = next(self._names)
         for value in writes(made):
-            value.name, value.shape = next(self._names), None
+            value.name = next(self._names)
+            value.shape = None
         return made.outputs
 
     def value(self) -> ir.Value:
@@ -85,11 +86,14 @@ def change_values(graph: ir.Graph, changes: Mapping[str, Change], names: NodeLis
     for value in defined(graph):
         if value.name not in changes:
             continue
-        emit, uses, producer = names.apart(), list(value.uses()), value.producer()
+        emit = names.apart()
+        uses = list(value.uses())
+        producer = value.producer()
         changed = changes[name_of(value)](emit, value)
         if changed is value:
             continue
-        changed.type, changed.shape = value.type, value.shape
+        changed.type = value.type
+        changed.shape = value.shape
         if producer is not None:
             graph.insert_after(producer, emit.nodes)
             value.name, changed.name = changed.name, value.name

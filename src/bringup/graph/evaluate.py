@@ -37,7 +37,8 @@ def evaluate(node: ir.Node, opset: int, feeds: Arrays) -> Arrays | None:
     outputs = [onnx.ValueInfoProto(name=name) for name in names]
     graph = helper.make_graph([ir.serde.serialize_node(node)], "constant", inputs, outputs)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
-    data, options = model.SerializeToString(), onnxruntime.SessionOptions()
+    data = model.SerializeToString()
+    options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
@@ -73,7 +74,8 @@ def infer_node(
     node: ir.Node, schema: onnx.defs.OpSchema, inputs: Mapping[str, Inferred], constants: Arrays
 ) -> dict[str, Inferred]:
     """Return the types and run-time shapes of a node's outputs. Raise ValueError if it is not valid."""
-    proto, types = ir.serde.serialize_node(node), {name: to_type_proto(one) for name, one in inputs.items()}
+    proto = ir.serde.serialize_node(node)
+    types = {name: to_type_proto(one) for name, one in inputs.items()}
     data = {name: onnx.numpy_helper.from_array(array) for name, array in constants.items()}
     try:
         results = onnx.shape_inference.infer_node_outputs(schema, proto, types, data)

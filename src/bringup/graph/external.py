@@ -68,7 +68,8 @@ def locate(tensor: ir.TensorProtocol, model_path: Path | None) -> ir.TensorProto
         )
     if not real.is_file():
         raise ModelError(f"its external data file {quote(location)} is missing. Copy it beside the model.")
-    offset, size = tensor.offset or 0, real.stat().st_size
+    offset = tensor.offset or 0
+    size = real.stat().st_size
     if offset < 0 or tensor.length not in (None, tensor.nbytes):
         raise ModelError(
             f"the external data of {quote(tensor.name)} does not fit its shape. Export it again."

@@ -65,8 +65,10 @@ class Widened:
 def widened(original: ir.Model) -> Widened:
     """Computed values keep their names, but for float16 outputs, which stay float16."""
     model = inline_functions(original)
-    types, names = element_types(model), NodeList.beside(model)
-    halves, stored = set[ir.Value](), set[ir.Value]()
+    types = element_types(model)
+    names = NodeList.beside(model)
+    halves = set[ir.Value]()
+    stored = set[ir.Value]()
 
     def is_half(value: ir.Value) -> bool:
         return types.get(name_of(value)) == HALF
@@ -88,7 +90,8 @@ def widened(original: ir.Model) -> Widened:
         narrow = (emit := names.apart()).cast(value, HALF)
         model.graph.extend(emit.nodes)
         value.name, narrow.name = narrow.name, value.name
-        narrow.dtype, narrow.shape = HALF, value.shape
+        narrow.dtype = HALF
+        narrow.shape = value.shape
         model.graph.outputs[:] = [narrow if output is value else output for output in model.graph.outputs]
     return Widened(model, frozenset(map(name_of, halves)), frozenset(map(name_of, stored)))
 
@@ -115,7 +118,9 @@ def _holds_a_tensor(node: ir.Node) -> bool:
 
 
 def _read_as_float32(graph: ir.Graph, value: ir.Value, emit: NodeList, is_body: bool) -> ir.Value:
-    uses, producer, wide = list(value.uses()), value.producer(), emit.cast(value, SINGLE)
+    uses = list(value.uses())
+    producer = value.producer()
+    wide = emit.cast(value, SINGLE)
     if producer is not None:
         graph.insert_after(producer, emit.nodes)
     elif len(graph):

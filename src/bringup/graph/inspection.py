@@ -35,7 +35,8 @@ def inspect_model(
     model: ir.Model, label: str, notes: list[str], nodes: Iterable[str], depth: int, text: bool
 ) -> Inspection:
     """`nodes` are names or globs, and `depth` is how many steps away their neighbours may be."""
-    graph, known = model.graph, describe_values(model)
+    graph = model.graph
+    known = describe_values(model)
     costs = _costs(model, known, notes)
     uncounted = tuple(name_of(node) for node, cost in costs.items() if cost is None)
     counted = sum(filter(None, costs.values()))
@@ -50,10 +51,8 @@ def inspect_model(
             pattern
         )
     for level, patterns in by_level.values():
-        matched, described = (
-            set(select_nodes(level, patterns)),
-            known if level is model else describe_values(level),
-        )
+        matched = set(select_nodes(level, patterns))
+        described = known if level is model else describe_values(level)
         near += (
             _node_info(node, described, node in matched) for node in neighbourhood(level, matched, depth)
         )

@@ -1,4 +1,4 @@
-"""Finding nodes and values: by name, glob, operator or source module."""
+"""FuzzFinding nodes and values: by name, glob, operator or source module."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping

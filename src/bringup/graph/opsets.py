@@ -41,7 +41,8 @@ def convert_opset(model: ir.Model, opset: int) -> ir.Model:
 
     ONNX's converter changes what a few operators compute. `bringup.convert` also runs both models.
     """
-    newest, current = onnx.defs.onnx_opset_version(), opset_of(model)
+    newest = onnx.defs.onnx_opset_version()
+    current = opset_of(model)
     if not 1 <= opset <= newest:
         raise UsageError(f"The opset must be from 1 to {newest}, not {opset}.")
     if current in (opset, None):

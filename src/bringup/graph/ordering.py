@@ -54,7 +54,8 @@ def reorder(
     model: ir.Model, priority: Mapping[NodeKey, float] | Callable[[ir.Node], float] | None = None
 ) -> ir.Model:
     """Return the model with its nodes in `topological_order`."""
-    graph, copier = model.graph, Copier()
+    graph = model.graph
+    copier = Copier()
     inputs = [copier.value(value) for value in graph.inputs]
     weights = [copier.value(value) for value in graph.initializers.values()]
     nodes = [copier.node(node) for node in topological_order(model, priority)]

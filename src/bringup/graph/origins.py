@@ -7,7 +7,7 @@ import re
 import onnx_ir as ir
 
 from bringup.graph.walk import name_of
-from bringup.results.verdicts import Origin
+from bringup.results.samples import Origin
 
 # Keys of a node's metadata. Saved models and pattern files hold them, so their text cannot change.
 SOURCE_OP = "bringup.relay.op"  # The operator in the source format.

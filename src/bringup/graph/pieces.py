@@ -57,7 +57,8 @@ def cut_after(model: ir.Model, count: int) -> tuple[ir.Model, ir.Model]:
     nodes = list(model.graph)
     if not 1 <= count <= len(nodes):
         raise UsageError(f"The model can be cut after node 1 to {len(nodes):,}, not after node {count}.")
-    head, tail = nodes[:count], nodes[count:]
+    head = nodes[:count]
+    tail = nodes[count:]
     known = describe_values(model)
     early = {value for node in head for value in node.outputs if not is_constant(value)}
     passed = dict.fromkeys([*_entering(tail), *(value for value in model.graph.outputs if value in early)])

@@ -92,7 +92,8 @@ def _swap(
     pairs = [(old, assembly.copies[new]) for old, new in swaps.items() if new in assembly.copies]
     after = describe_values(made, declared=False)
     for old, new in pairs:
-        was, now = before.get(name_of(old)), after.get(name_of(new))
+        was = before.get(name_of(old))
+        now = after.get(name_of(new))
         if was and now and was.type != now.type:
             raise UsageError(
                 f"That would make a type mismatch: {quote(old.name)} is {describe_type(was.type)}, and its "

@@ -68,8 +68,10 @@ def _pool(call: _Call) -> Changes:
         return dict.fromkeys(range(2, len(call.inferred)))
     if not call.attribute("ceil_mode"):
         return {}
-    given, changes = call.given, {}
-    strides, pads = call.attribute("strides", [1] * len(given)), call.attribute("pads", [0] * len(given))
+    given = call.given
+    changes = {}
+    strides = call.attribute("strides", [1] * len(given))
+    pads = call.attribute("pads", [0] * len(given))
     for axis, (size, windows) in enumerate(zip(given[2:], call.inferred[2:], strict=False)):
         if size is not None and windows is not None:
             # Runtimes drop a window that starts in the right padding. Inference does so only from opset 22.
@@ -90,7 +92,8 @@ def _conv_transpose(call: _Call) -> Changes:
 
 def _resize(call: _Call) -> Changes:
     given = call.given
-    axes, policy = call.attribute("axes", range(len(given))), call.attribute("keep_aspect_ratio_policy")
+    axes = call.attribute("axes", range(len(given)))
+    policy = call.attribute("keep_aspect_ratio_policy")
     if scales := call.attribute("scales") or call.constant(1 if len(call.node.input) == 2 else 2):
         pairs = zip(axes, scales, strict=True)
         return {a % len(given): scaled_size(size, s) for a, s in pairs if s != 1 and (size := given[a])}
@@ -140,7 +143,8 @@ def corrected_types(
     if node.op_type not in _CHANGES or node.domain or not node.output:
         return {}
     call = _Call(node, types, constants)
-    sizes, changes = call.inferred, dict[int, int | None]()
+    sizes = call.inferred
+    changes = dict[int, int | None]()
     # With a setting that is not constant, or not valid, inference has found no size to correct.
     with (
         suppress(ArithmeticError, AttributeError, LookupError, TypeError, ValueError),

@@ -77,7 +77,8 @@ def check_tensors(proto: onnx.ModelProto) -> None:
             _check_external_keys(tensor)
             continue
         if tensor.data_type == onnx.TensorProto.STRING:
-            held, needed = len(tensor.string_data), math.prod(tensor.dims)
+            held = len(tensor.string_data)
+            needed = math.prod(tensor.dims)
         else:
             wrapped = ir.serde.TensorProtoTensor(tensor)
             held = len(tensor.raw_data) if tensor.HasField("raw_data") else _typed_bytes(wrapped)

@@ -37,14 +37,16 @@ def choose(emit: NodeList, switches: ir.Value, number: int, on: Branch, off: Bra
             outputs.append(value if value in own and value not in outputs else inner("Identity", value))
         return ir.Graph([], outputs, nodes=inner.nodes, name="branch")
 
-    then, otherwise = body(on), body(off)
+    then = body(on)
+    otherwise = body(off)
     condition = emit("Gather", switches, np.int64(number))
     return emit.several("If", len(then.outputs), condition, then_branch=then, else_branch=otherwise)
 
 
 def with_switched_changes(model: ir.Model, changes: Sequence[tuple[str, Change]]) -> ir.Model:
     """Return a copy in which the Nth switch passes the Nth named value through its change."""
-    made, switches = copy_model(model), switches_input()
+    made = copy_model(model)
+    switches = switches_input()
     made.graph.inputs.append(switches)
     made.opset_imports.setdefault("", 17)
 

@@ -62,10 +62,12 @@ def neighbourhood(model: ir.Model, centres: NodeRef | Iterable[NodeRef], depth: 
     start = set(Index(model).nodes(centres))
     found = set(start)
     for links in (before, after):
-        edge, steps = start, 0
+        edge = start
+        steps = 0
         seen = set(start)
         while edge and steps < depth:
-            edge, steps = {other for node in edge for other in links[node]} - seen, steps + 1
+            edge = {other for node in edge for other in links[node]} - seen
+            steps = steps + 1
             seen |= edge
         found |= seen
     return [node for node in model.graph if node in found]

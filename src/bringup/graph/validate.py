@@ -103,7 +103,8 @@ def _check_functions(proto: onnx.ModelProto) -> None:
     """A few functions that each call the next twice stand for more nodes than any tool could inline."""
 
     def calls_in(body: Body) -> Counter[tuple[str, str, str]]:
-        called, pending = Counter[tuple[str, str, str]](), list(body.node)
+        called = Counter[tuple[str, str, str]]()
+        pending = list(body.node)
         while pending:
             node = pending.pop()
             called[node.domain, node.op_type, node.overload] += 1

@@ -5,11 +5,11 @@ from bringup.precision.causes import is_half
 from bringup.precision.recipe import Recipe
 from bringup.precision.recovery import Mix
 from bringup.precision.remedies import Kernels
-from bringup.precision.study import Study
-from bringup.results.repairs import Change
+from bringup.precision.study import LayerEffects
+from bringup.results.rewrites import Change
 
 
-def changes_of(study: Study, mix: Mix) -> tuple[Change, ...]:
+def changes_of(study: LayerEffects, mix: Mix) -> tuple[Change, ...]:
     """Leave out each remedy that a later one makes needless."""
 
     def holds(part: Recipe) -> bool:
@@ -22,20 +22,21 @@ def changes_of(study: Study, mix: Mix) -> tuple[Change, ...]:
     )
 
 
-def node_block_list(study: Study, recipe: Recipe) -> tuple[str, ...]:
+def node_block_list(study: LayerEffects, recipe: Recipe) -> tuple[str, ...]:
     """Return the nodes that a converter to float16 must leave in float32."""
     layers = (study.pair.layers[name] for name in recipe.in_float)
     nodes = {node for layer in layers if is_half(study, layer) for node in layer.original.nodes}
     return tuple(name_of(node) for node in study.pair.original.graph if node in nodes)
 
 
-def nodes_to_exclude(study: Study, recipe: Recipe) -> tuple[str, ...]:
+def nodes_to_exclude(study: LayerEffects, recipe: Recipe) -> tuple[str, ...]:
     """Return the nodes that a quantiser must leave alone.
 
     It quantises all that a node reads and writes. So for a value to stay in float, its writer and its
     readers must be left out, unless they are kernels that stay in low precision.
     """
-    pair, low = study.pair, Kernels(study).left_low(recipe)
+    pair = study.pair
+    low = Kernels(study).left_low(recipe)
     own = pair.changed.grids
     wider = {name for name, grid in recipe.grids.items() if grid is None or grid.bits > own[name].bits}
     layers = [

@@ -60,7 +60,8 @@ class _Values:
 
 class _Aligner:
     def __init__(self, original: _Values, changed: _Values) -> None:
-        self.original, self.changed = original, changed
+        self.original = original
+        self.changed = changed
         self.pairs: dict[ir.Value, ir.Value] = {}
         self._taken: set[ir.Value] = set()
 
@@ -138,7 +139,8 @@ class _Aligner:
                 yield owns, others
 
     def _distance(self, own: ir.Value, other: ir.Value) -> float:
-        ours, theirs = self.changed.types.get(own), self.original.types.get(other)
+        ours = self.changed.types.get(own)
+        theirs = self.original.types.get(other)
         if ours is None or theirs is None or ours.shape != theirs.shape:
             return np.inf
         if ours.dtype != theirs.dtype and not (is_float(ours.dtype) and is_float(theirs.dtype)):

@@ -12,9 +12,10 @@ from bringup.graph.walk import is_constant, name_of, reads, writes
 from bringup.precision.grids import Grid, sampled, without_masks
 from bringup.precision.layers import Layer
 from bringup.precision.quantisers import array_of
-from bringup.precision.study import Study
+from bringup.precision.result import Cause
+from bringup.precision.study import LayerEffects
 from bringup.precision.weights import Weight
-from bringup.results.precision import Cause, Histogram
+from bringup.results.drawings import Histogram
 from bringup.text import listing, share
 from bringup.values.arrays import Array, is_float, largest_finite, norm
 
@@ -33,10 +34,12 @@ class Explained:
     histogram: Histogram | None = None
 
 
-def explain(study: Study, layer: Layer) -> Explained:
-    values, weight = study.recording.values.get(layer.name), study.weights.get(layer.name)
+def explain(study: LayerEffects, layer: Layer) -> Explained:
+    values = study.recording.values.get(layer.name)
+    weight = study.weights.get(layer.name)
     if layer.quantisers and isinstance(values, np.ndarray):
-        grid, region = study.pair.changed.grids[layer.quantisers[0]], study.of_regions.get(layer)
+        grid = study.pair.changed.grids[layer.quantisers[0]]
+        region = study.of_regions.get(layer)
         if region is not None:
             is_regions = 2 * region.error**2 > study.effects[layer,].error ** 2
         else:  # It matters too little to have been measured, so the errors of the tensors themselves decide.
@@ -57,7 +60,7 @@ def explain(study: Study, layer: Layer) -> Explained:
     return _of_weight(weight) if weight else _of_other_nodes(layer)
 
 
-def is_half(study: Study, layer: Layer) -> bool:
+def is_half(study: LayerEffects, layer: Layer) -> bool:
     """Say whether a layer has float16 in the changed model, and not in the original."""
 
     def has_half(nodes: Iterable[ir.Node], types: dict[str, ir.DataType]) -> bool:
@@ -70,7 +73,7 @@ def is_half(study: Study, layer: Layer) -> bool:
     )
 
 
-def true_values(study: Study, layer: Layer) -> list[tuple[str, Array]]:
+def true_values(study: LayerEffects, layer: Layer) -> list[tuple[str, Array]]:
     """Return the original's floats in a layer, each with its role: an input, an output or a constant."""
     found = []
     for value in dict.fromkeys(v for node in layer.original.nodes for v in (*reads(node), *writes(node))):
@@ -96,10 +99,12 @@ def _of_grid(what: str, values: Array, grid: Grid) -> Explained:
         return Explained("too-few-steps", f"{what} is rounded to {grid.bits} bits")
     finite = values[np.isfinite(values)]
     plain = without_masks(sampled(finite, 1 << 18))
-    (low, high), histogram = grid.bounds, _histogram(what, plain, *grid.bounds, grid.step)
+    (low, high) = grid.bounds
+    histogram = _histogram(what, plain, *grid.bounds, grid.step)
     if not plain.size:
         return Explained("too-few-steps", f"{what} is rounded to {grid.bits} bits")
-    is_symmetric, reach = low < 0 < high and not grid.zero.any(), max(-plain.min(), plain.max())
+    is_symmetric = low < 0 < high and not grid.zero.any()
+    reach = max(-plain.min(), plain.max())
     for outliers, times in _OUTLIERS:
         least, most = np.quantile(plain, [outliers, 1 - outliers])
         needed = max(most, 0) - min(least, 0)
@@ -113,10 +118,8 @@ def _of_grid(what: str, values: Array, grid: Grid) -> Explained:
         return Explained(
             "mask", f"a mask of {finite.min():.2g} in {what} blows up the range, {bulk}", histogram
         )
-    errors, is_outside = (
-        np.square(grid.applied(plain) - plain),
-        (plain < low - grid.step) | (plain > high + grid.step),
-    )
+    errors = np.square(grid.applied(plain) - plain)
+    is_outside = (plain < low - grid.step) | (plain > high + grid.step)
     if errors[is_outside].sum() > errors[~is_outside].sum():
         sentence = (
             f"{share(is_outside.mean())} of {what} is clipped: it spans {plain.min():.3g} to "
@@ -138,7 +141,8 @@ def _of_grid(what: str, values: Array, grid: Grid) -> Explained:
 
 
 def _of_weight(weight: Weight) -> Explained:
-    grid, floats = weight.grid, weight.floats
+    grid = weight.grid
+    floats = weight.floats
     errors = np.abs(weight.dequantised - floats)
     if not grid.is_plain:
         if errors.max() > grid.step:
@@ -154,7 +158,8 @@ def _of_weight(weight: Weight) -> Explained:
             "other-weights",
             f"its weight is {share(_loss(weight.dequantised, floats))} off, which is more than rounding",
         )
-    found, sizes = _of_grid("its weight", floats, grid), weight.channel_sizes
+    found = _of_grid("its weight", floats, grid)
+    sizes = weight.channel_sizes
     if found.cause != "clipping" and sizes.max() > _UNEVEN * np.median(sizes):
         sentence = (
             f"its weight has one scale, set by a channel that reaches {sizes.max():.3g}, where the "
@@ -164,8 +169,9 @@ def _of_weight(weight: Weight) -> Explained:
     return found
 
 
-def _of_float16(study: Study, layer: Layer) -> Explained:
-    values, limit = true_values(study, layer), float(float16.LARGEST)
+def _of_float16(study: LayerEffects, layer: Layer) -> Explained:
+    values = true_values(study, layer)
+    limit = float(float16.LARGEST)
     for what, array in sorted(values, key=lambda item: item[0] != "its input"):
         # A mask does harm only in a product, as 0 times infinity, so other causes are looked for first.
         if largest_finite(plain := without_masks(array)) > limit:
@@ -225,7 +231,7 @@ def _of_other_nodes(layer: Layer) -> Explained:
     )
 
 
-def _dynamically_quantised(study: Study, layer: Layer) -> Array | None:
+def _dynamically_quantised(study: LayerEffects, layer: Layer) -> Array | None:
     for node in layer.changed.nodes:
         source = (
             study.pair.sources.get(reads(node)[0]) if node.op_type.startswith("DynamicQuantize") else None

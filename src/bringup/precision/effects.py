@@ -38,7 +38,7 @@ Measure: TypeAlias = Callable[[Sequence[Iterable[int]]], list[Effect]]  # Takes 
 
 
 @dataclass(frozen=True)
-class Meter:
+class EffectMeter:
     reference: BackendRunner
     samples: Sequence[Sample]
     metric: Metric | None = None
@@ -47,10 +47,13 @@ class Meter:
 
     @contextmanager
     def of(self, model: ir.Model, switches: int) -> Iterator[Measure]:
-        backend, jobs, options = self.reference.backend, 1, PLAIN
+        backend = self.reference.backend
+        jobs = 1
+        options = PLAIN
         # Runs side by side on a thread each take half the CPU time of runs in turn on several.
         if "threads" in backend.known_options and weight_bytes(model) < _PARALLEL_BYTES:
-            jobs, options = self.reference.jobs, RunOptions(backend.with_options({"threads": "1"}))
+            jobs = self.reference.jobs
+            options = RunOptions(backend.with_options({"threads": "1"}))
 
         def one(numbers: Iterable[int]) -> Effect:
             return self.measure(model, switched_on(numbers, switches), options)
@@ -67,7 +70,8 @@ class Meter:
             )
         if reply.failure:  # A wrong number can be an index, or decide a shape.
             return Effect(math.inf, math.nan if self.metric else None)
-        errors, scores = [], []
+        errors = []
+        scores = []
         for sample, outputs in zip(self.samples, reply.results, strict=True):
             feeds = sample.case.feeds
             expected = {k: v for k, v in sample.case.checked.items() if not self.judged or k in self.judged}

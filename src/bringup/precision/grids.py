@@ -37,7 +37,8 @@ class Grid:
 
     @property
     def bounds(self) -> tuple[float, float]:
-        limits, zero = _limits(self.zero.dtype), int(self.zero.flat[0])
+        limits = _limits(self.zero.dtype)
+        zero = int(self.zero.flat[0])
         return (int(limits.min) - zero) * self.step, (int(limits.max) - zero) * self.step
 
     def applied(self, values: Array) -> Array:
@@ -47,10 +48,13 @@ class Grid:
     def spanning(self, low: float, high: float, dtype: Any = None) -> Grid:
         """Return a grid like this for another range. A signed one that is centred on 0 stays so."""
         dtype = np.dtype(dtype or self.zero.dtype)
-        least, most = int(_limits(dtype).min), int(_limits(dtype).max)
-        low, high = min(low, 0.0), max(high, 0.0)
+        least = int(_limits(dtype).min)
+        most = int(_limits(dtype).max)
+        low = min(low, 0.0)
+        high = max(high, 0.0)
         if least < 0 and not self.zero.any():
-            step, zero = max(-low, high) / most or 1.0, 0
+            step = max(-low, high) / most or 1.0
+            zero = 0
         else:
             step = (high - low) / (most - least) or 1.0
             zero = round(least - low / step)

@@ -17,7 +17,8 @@ def with_interface_of(model: ir.Model, like: ir.Model) -> ir.Model:
     Floats of another width are cast, and outputs that `like` lacks are dropped.
     """
     made = copy_model(model)
-    graph, names = made.graph, NodeList.beside(made, like)
+    graph = made.graph
+    names = NodeList.beside(made, like)
     inputs = _matched(real_inputs(graph), real_inputs(like.graph), "input")
     outputs = _matched(list(graph.outputs), list(like.graph.outputs), "output")
     if len(inputs) < len(real_inputs(graph)):
@@ -31,7 +32,8 @@ def with_interface_of(model: ir.Model, like: ir.Model) -> ir.Model:
     for at, (own, wanted) in enumerate(zip(outputs, like.graph.outputs, strict=True)):
         if dtype := _other_type(own, wanted):
             outputs[at] = (emit := names.apart()).cast(own, dtype)
-            outputs[at].dtype, outputs[at].shape = dtype, own.shape
+            outputs[at].dtype = dtype
+            outputs[at].shape = own.shape
             graph.extend(emit.nodes)
     graph.inputs[:] = [*inputs, *(value for value in graph.inputs if value.is_initializer())]
     graph.outputs[:] = outputs

@@ -42,7 +42,9 @@ class Layer:
 
 class Pair:
     def __init__(self, original: ir.Model, changed: Stripped, aligned: Mapping[str, str]) -> None:
-        self.original, self.changed, self.aligned = original, changed, dict(aligned)
+        self.original = original
+        self.changed = changed
+        self.aligned = dict(aligned)
         self.types = element_types(original), element_types(changed.model)
         self.layers: dict[str, Layer] = {}  # Each after all that it reads, in either model.
         self.sources: dict[ir.Value, str] = {}  # The layer of each value that a region may read.
@@ -66,7 +68,8 @@ class Pair:
 
     def operand_quantisers(self, layer: Layer) -> list[str]:
         """Return the quantisers whose results a layer reads, at once or after they are only moved about."""
-        found, pending = [], list(layer.changed.inputs)
+        found = []
+        pending = list(layer.changed.inputs)
         while pending:
             value = pending.pop()
             source = self.layers[self.sources[value]].changed
@@ -89,7 +92,8 @@ class Pair:
                 self.sources[marker] = self.sources[value]
         self.sources |= {other: name_of(other) for other in pairs.values()}
         places = self.place | {node: at for at, node in enumerate(self.changed.model.graph)}
-        signatures, layers = _Signatures(self), {}
+        signatures = _Signatures(self)
+        layers = {}
         for own, other in pairs.items():
             original, changed = (_region(value, self.sources, places) for value in (other, own))
             differs = signatures.of(original, 0) != signatures.of(changed, 1)
@@ -111,7 +115,8 @@ class Pair:
 def _region(output: ir.Value, aligned: Container[ir.Value], places: Mapping[ir.Node, int]) -> LayerNodes:
     if output.producer() is None:
         return LayerNodes(output, (), ())
-    nodes, inputs = {maker_of(output)}, dict[ir.Value, None]()
+    nodes = {maker_of(output)}
+    inputs = dict[ir.Value, None]()
     pending = reads(maker_of(output))[::-1]
     while pending:
         value = pending.pop()

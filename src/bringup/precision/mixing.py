@@ -64,8 +64,12 @@ class _Mixer:
         domain: str,
     ) -> None:
         self.needed_opset = 0
-        self._pair, self._recipe, self._numbers, self._domain = pair, recipe, switches, domain
-        self._emit, self._switches = NodeList.beside(pair.original, pair.changed.model), switches_input()
+        self._pair = pair
+        self._recipe = recipe
+        self._numbers = switches
+        self._domain = domain
+        self._emit = NodeList.beside(pair.original, pair.changed.model)
+        self._switches = switches_input()
         self._taken = {name_of(value) for value in pair.original.graph.outputs}
         self._node_names: set[str] = set()
         self._weights: list[ir.Value] = []
@@ -79,7 +83,8 @@ class _Mixer:
 
     @collector_paused()
     def build(self) -> ir.Model:
-        pair, inputs = self._pair, []
+        pair = self._pair
+        inputs = []
         for value in real_inputs(pair.original.graph):
             inputs.append(Copier().value(value))
             self._taken.add(name_of(value))
@@ -106,7 +111,8 @@ class _Mixer:
         return model
 
     def _plan_constants(self, layer: Layer, weight: Weight | None) -> None:
-        recipe, is_new = self._recipe, layer.name in self._recipe.per_channel
+        recipe = self._recipe
+        is_new = layer.name in self._recipe.per_channel
         if weight and (is_new or recipe.unsigned):
             self._operands |= weight.operands(per_channel=is_new, unsigned=recipe.unsigned)
             if is_new and weight.node.op_type == "DequantizeLinear":
@@ -137,7 +143,8 @@ class _Mixer:
         elif layer.name in self._recipe.in_float or (layer.differs and self._numbers is not None):
             value = original(self._emit)
         else:
-            value, dtype = changed(self._emit), self._type(layer.changed.output, 1)
+            value = changed(self._emit)
+            dtype = self._type(layer.changed.output, 1)
         self._values[part] = {dtype: value}
 
     def _add_quantiser(self, layer: Layer, name: str) -> None:
@@ -159,10 +166,8 @@ class _Mixer:
         if grid is None:
             return value
         domain = grid.domain or (self._domain_for(SIXTEEN_BIT_OPSET) if grid.bits > own.bits else "")
-        scale, zero = (
-            self._constant(f"{value.name}_scale", grid.scale),
-            self._constant(f"{value.name}_zero_point", grid.zero),
-        )
+        scale = self._constant(f"{value.name}_scale", grid.scale)
+        zero = self._constant(f"{value.name}_zero_point", grid.zero)
         shared = {key: one for key, one in grid.attributes.items() if key in ("axis", "block_size")}
         integers = self._named(
             emit("QuantizeLinear", value, scale, zero, domain=domain, **grid.attributes),
@@ -207,13 +212,15 @@ class _Mixer:
             made.attributes["axis"] = ir.AttrInt64("axis", self._axes[node])
             made.domain = made.domain or self._domain_for(PER_AXIS_OPSET)
         for own, value in zip(writes(node), writes(made), strict=True):
-            value.name, value.type = _unused(name_of(own), self._taken), None
+            value.name = _unused(name_of(own), self._taken)
+            value.type = None
         made.name = _unused(name_of(node), self._node_names)
         return outputs
 
     def _part_read(self, layer: Layer, value: ir.Value, side: int) -> Part:
         """The original's nodes read a value through the changed ones' quantiser, if they have just one."""
-        source, forms = self._pair.sources[value], [value]
+        source = self._pair.sources[value]
+        forms = [value]
         if not side:
             forms = [one for one in layer.changed.inputs if self._pair.sources[one] == source]
         if (
@@ -244,7 +251,9 @@ class _Mixer:
             value = self._read(part, self._type(wanted, 0), self._emit)
             if value.name != wanted.name and (value.producer() is None or value in outputs):
                 value = self._emit("Identity", value)
-            value.name, value.type, value.shape = wanted.name, wanted.type, wanted.shape
+            value.name = wanted.name
+            value.type = wanted.type
+            value.shape = wanted.shape
             outputs.append(value)
         return outputs
 
@@ -279,7 +288,8 @@ def _dequantised(value: ir.Value | None) -> Array | None:
     node = None if value is None else value.producer()
     if node is None or node.op_type != "DequantizeLinear":
         return None
-    integers, scale = array_of(node.inputs[0]), array_of(node.inputs[1])
+    integers = array_of(node.inputs[0])
+    scale = array_of(node.inputs[1])
     if integers is None or scale is None or integers.dtype != "int32":
         return None
     return (integers * scale).astype(scale.dtype)

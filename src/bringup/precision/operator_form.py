@@ -54,7 +54,8 @@ def expand_operator_form(model: ir.Model) -> bool:
 
 
 def _expanded(emit: NodeList, node: ir.Node, has_axis: bool) -> ir.Value:
-    form, inputs = _FORMS[node.op_type], [*node.inputs, *[None] * 9]
+    form = _FORMS[node.op_type]
+    inputs = [*node.inputs, *[None] * 9]
     weight_axis = {"Conv": 0, "Gemm": 1 - (node.attributes.get_int("transB") or 0)}.get(form.op, -1)
 
     def dequantised(

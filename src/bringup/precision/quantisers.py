@@ -63,13 +63,16 @@ class _Stripper:
     def __init__(self, model: ir.Model, makers: Mapping[str, ir.Node]) -> None:
         self.grids: dict[ir.Value, Grid] = {}
         self.aliases: dict[ir.Value, list[str]] = defaultdict(list)
-        self._graph, self._makers, self._names = model.graph, makers, NodeList.beside(model)
+        self._graph = model.graph
+        self._makers = makers
+        self._names = NodeList.beside(model)
         self._own_names = {name_of(node) for node in model.graph if node.op_type in _ACTIVATIONS}
         self._activations = list({_bounds_of(node): node for node in makers.values()}.values())
         self._floats: dict[ir.Value, tuple[ir.Value, Grid]] = {}  # What each quantised value stands for.
 
     def visit(self, node: ir.Node) -> None:
-        first, emit = node.inputs[0] if node.inputs else None, self._names.apart()
+        first = node.inputs[0] if node.inputs else None
+        emit = self._names.apart()
         if first is None:
             return
         if node.op_type == "QuantizeLinear":
@@ -160,14 +163,17 @@ class _Stripper:
         if dequantised.is_graph_output():
             if value.is_graph_output():
                 value = emit("Identity", value)
-            value.name, value.type, value.shape = dequantised.name, dequantised.type, dequantised.shape
+            value.name = dequantised.name
+            value.type = dequantised.type
+            value.shape = dequantised.shape
             dequantised.name = name_of(emit.value())
         dequantised.replace_all_uses_with(value, replace_graph_outputs=True)
 
 
 def _grid_of(node: ir.Node) -> Grid | None:
     given = node.inputs[2] if len(node.inputs) > 2 else None
-    scale, zero = array_of(node.inputs[1]), array_of(given)
+    scale = array_of(node.inputs[1])
+    zero = array_of(given)
     if scale is None or (given is not None and zero is None):
         return None
     if zero is None:

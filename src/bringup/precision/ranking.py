@@ -4,22 +4,22 @@ from bringup.graph.walk import name_of, operations, writes
 from bringup.precision.causes import Explained, explain
 from bringup.precision.effects import Effect
 from bringup.precision.layers import Layer
-from bringup.precision.study import NOISE, Study
-from bringup.results.precision import LayerEffect, blame_of
+from bringup.precision.result import LayerEffect, blame_of
+from bringup.precision.study import NOISE, LayerEffects
 from bringup.search.ranking import harm_of
 from bringup.text import count
 
 _LARGE_REGION = 12  # Nodes. The usual fusions, such as a LayerNorm's, have fewer.
 
 
-def ranked_layers(study: Study) -> list[LayerEffect]:
+def ranked_layers(study: LayerEffects) -> list[LayerEffect]:
     found = [
         _reported(study, layers, effect) for layers, effect in study.effects.items() if effect.error > NOISE
     ]
     return sorted(found, key=lambda layer: (-harm_of(layer.effect), layer.depth))
 
 
-def _reported(study: Study, layers: tuple[Layer, ...], effect: Effect) -> LayerEffect:
+def _reported(study: LayerEffects, layers: tuple[Layer, ...], effect: Effect) -> LayerEffect:
     nodes = list(dict.fromkeys(node for layer in layers for node in study.nodes_of(layer)))
     why = (
         Explained("several", f"{len(layers)} layers, measured together")
@@ -41,12 +41,12 @@ def _reported(study: Study, layers: tuple[Layer, ...], effect: Effect) -> LayerE
     )
 
 
-def alignment_of(study: Study) -> tuple[int, int]:
+def alignment_of(study: LayerEffects) -> tuple[int, int]:
     values = {name_of(value) for node in operations(study.pair.original.graph) for value in writes(node)}
     return len(values.intersection(study.pair.layers)), len(values)
 
 
-def caveats(study: Study, error: float) -> list[str]:
+def caveats(study: LayerEffects, error: float) -> list[str]:
     """`error` is that of the changed model itself, on the study's samples."""
     notes = []
     sizes = [len(study.nodes_of(layer)) for layer in study.pair.layers.values() if layer.differs]

@@ -21,7 +21,8 @@ class Recipe:
 
 def merged(recipes: Iterable[Recipe]) -> Recipe:
     """Of two grids for one quantiser, the more precise holds, whatever their order."""
-    every, grids = list(recipes), dict[str, Grid | None]()
+    every = list(recipes)
+    grids = dict[str, Grid | None]()
     for name, grid in (item for recipe in every for item in recipe.grids.items()):
         earlier = grids.setdefault(name, grid)
         if earlier is not None and (grid is None or grid.bits > earlier.bits):

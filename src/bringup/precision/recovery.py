@@ -16,13 +16,13 @@ from bringup.errors import OutOfTimeError, UndecidedError
 from bringup.graph.save import weight_bytes
 from bringup.precision.ladder import RemedyStep, cheapest, in_order
 from bringup.precision.mixing import mixed
+from bringup.precision.model_pair import ModelPair, require_outputs
 from bringup.precision.recipe import Recipe, merged
-from bringup.precision.remedies import Remedies, Remedy
+from bringup.precision.remedies import PrecisionFixes, Remedy
+from bringup.precision.result import Tradeoff
 from bringup.precision.samples import SampleSplit, for_ranges
-from bringup.precision.study import Study, study
-from bringup.precision.versions import Versions, require_outputs
-from bringup.results.repairs import Tradeoff
-from bringup.results.verdicts import Progress
+from bringup.precision.study import LayerEffects, study
+from bringup.results.samples import Progress
 from bringup.text import count, shorten
 from bringup.values.metrics import Metric, mean, sqnr
 
@@ -46,7 +46,7 @@ class Recovered:
     model: ir.Model | None  # None if the changed model needs nothing.
     proof: Comparison | None  # None if the budget ran out first.
     mix: Mix | None = None
-    study: Study | None = None
+    study: LayerEffects | None = None
     tradeoffs: tuple[Tradeoff, ...] = ()
     finished: bool = True
     notes: tuple[str, ...] = ()
@@ -58,7 +58,7 @@ class _OutOfSearchTimeError(Exception):
 
 
 def recover(
-    versions: Versions,
+    versions: ModelPair,
     split: SampleSplit,
     budget: tuple[float, float],
     on_progress: Callable[[Progress], None],
@@ -72,7 +72,7 @@ def recover(
     meter = versions.meter(split.search, on_progress)
     found = study(versions.source.graph.model, versions.changed.model, meter, deadlines[0], most_split=1000)
     assert meter.metric is not None
-    remedies = Remedies(
+    remedies = PrecisionFixes(
         found,
         meter,
         for_ranges(versions.source, split.search),
@@ -87,23 +87,29 @@ def recover(
 class _Search:
     def __init__(
         self,
-        versions: Versions,
-        found: Study,
-        remedies: Remedies,
+        versions: ModelPair,
+        found: LayerEffects,
+        remedies: PrecisionFixes,
         split: SampleSplit,
         deadline: float,
         on_progress: Callable[[Progress], None],
     ) -> None:
         assert versions.policy.metric is not None
-        self._versions, self._study, self._split, self._deadline = versions, found, split, deadline
-        self._metric, self._kernels, self._on_progress = versions.policy.metric, remedies.kernels, on_progress
+        self._versions = versions
+        self._study = found
+        self._split = split
+        self._deadline = deadline
+        self._metric = versions.policy.metric
+        self._kernels = remedies.kernels
+        self._on_progress = on_progress
         self._best = _best(self._metric, split.search, versions)
         self._ample = _goal(self._metric, self._best, _FREE_MARGIN)
         self._always = remedies.against_overflow()
         given = {remedy.layer for remedy in self._always}
         self._steps = [step for step in remedies.steps() if step.remedy.layer not in given]
         self._tried: dict[tuple[frozenset[Remedy], bool], Mix] = {}
-        self._unsigned, self._finished = False, True
+        self._unsigned = False
+        self._finished = True
         self._on_backend = False  # Candidates are run there too, once it has been seen to matter.
         self._notes: list[str] = []
 
@@ -242,7 +248,8 @@ class _Search:
         mixes = sorted(
             self._tried.values(), key=lambda mix: (-mix.tradeoff.low_precision_share, len(mix.remedies))
         )
-        found, best = list[Tradeoff](), -math.inf
+        found = list[Tradeoff]()
+        best = -math.inf
         for mix in mixes:
             if mix.tradeoff.score > best or mix is chosen or not found:
                 found.append(replace(mix.tradeoff, is_chosen=mix is chosen))
@@ -254,7 +261,7 @@ class _Search:
 
 
 def _worse_side(
-    versions: Versions,
+    versions: ModelPair,
     graph: GraphAnalysis,
     samples: Sequence[Sample],
     later: Batches | None,
@@ -277,7 +284,7 @@ def _worse_side(
     return other if other.fails or (other.score or 0) < (plain.score or 0) else plain
 
 
-def _best(metric: Metric, samples: Sequence[Sample], versions: Versions) -> float:
+def _best(metric: Metric, samples: Sequence[Sample], versions: ModelPair) -> float:
     """Return the original's own score. It need not be 1: a user's metric may be an accuracy."""
     judged = versions.policy.judged
     outputs = (

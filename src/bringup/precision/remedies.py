@@ -14,13 +14,13 @@ from bringup.comparison.samples import Sample
 from bringup.graph import float16
 from bringup.graph.save import weight_bytes
 from bringup.precision.causes import is_half, true_values
-from bringup.precision.effects import Effect, Meter, effects_of
+from bringup.precision.effects import Effect, EffectMeter, effects_of
 from bringup.precision.grids import sampled, without_masks
 from bringup.precision.ladder import RemedyStep
 from bringup.precision.layers import Layer
 from bringup.precision.mixing import Part, parts_of, switched
 from bringup.precision.recipe import Recipe, merged
-from bringup.precision.study import Study
+from bringup.precision.study import LayerEffects
 from bringup.search.ranking import harm_of
 from bringup.values.arrays import Array, largest_finite, norm
 from bringup.values.metrics import sqnr
@@ -46,8 +46,9 @@ class Remedy:
 class Kernels:
     """The layers that have multiply-adds, and which of them a recipe leaves in low precision."""
 
-    def __init__(self, study: Study) -> None:
-        self._study, pair = study, study.pair
+    def __init__(self, study: LayerEffects) -> None:
+        self._study = study
+        pair = study.pair
         self.work = {layer: work for layer in pair.layers.values() if (work := study.work_in(layer))}
         self.total = sum(study.work.values())
         self.readers: dict[str, list[Layer]] = defaultdict(list)  # By the quantiser whose result they read.
@@ -75,19 +76,23 @@ class Kernels:
         return layer.differs and (is_half(self._study, layer) or any(narrow))
 
 
-class Remedies:
+class PrecisionFixes:
     def __init__(
-        self, study: Study, meter: Meter, samples: Sequence[Sample], best: float, deadline: float
+        self, study: LayerEffects, meter: EffectMeter, samples: Sequence[Sample], best: float, deadline: float
     ) -> None:
         """`best` is the original's own score. Ranges are fitted on `samples`."""
-        self._study, self._meter, self._samples, self._deadline = study, meter, samples, deadline
+        self._study = study
+        self._meter = meter
+        self._samples = samples
+        self._deadline = deadline
         self.kernels = Kernels(study)
         self._loss = _loss_function(list(study.effects.values()), meter, best)
         self._losses = dict(self._losses_of_parts())
 
     def steps(self) -> list[RemedyStep[Remedy]]:
         """All of them together give the original."""
-        study, (better, left) = self._study, self._better_grids()
+        study = self._study
+        (better, left) = self._better_grids()
         steps = []
         for layer in study.pair.layers.values():
             for part in parts_of(layer):
@@ -128,11 +133,10 @@ class Remedies:
         ]
 
     def _for_quantiser(self, layer: Layer, name: str, loss: float) -> Iterator[RemedyStep[Remedy]]:
-        grid, readers = self._study.pair.changed.grids[name], self.kernels.readers.get(name, [])
-        dropped, cost = (
-            Remedy("drop-quantiser", layer, Recipe(grids={name: None})),
-            self.kernels.share_of(readers),
-        )
+        grid = self._study.pair.changed.grids[name]
+        readers = self.kernels.readers.get(name, [])
+        dropped = Remedy("drop-quantiser", layer, Recipe(grids={name: None}))
+        cost = self.kernels.share_of(readers)
         if readers and grid.is_plain and grid.bits < 16 and layer.name in self._values:
             wider = Recipe(grids={name: grid.with_16_bits(self._values[layer.name])})
             yield RemedyStep(Remedy("16-bit-activations", layer, wider), loss, cost / 2)
@@ -163,7 +167,8 @@ class Remedies:
 
     def _losses_of_parts(self) -> Iterator[tuple[Part, float]]:
         for layers, effect in self._study.effects.items():
-            parts, loss = [part for layer in layers for part in parts_of(layer)], self._loss(effect)
+            parts = [part for layer in layers for part in parts_of(layer)]
+            loss = self._loss(effect)
             if (region := self._study.of_regions.get(layers[0])) is not None:
                 yield parts.pop(0), self._loss(region)
                 loss = max(0.0, loss - self._loss(region))
@@ -171,11 +176,9 @@ class Remedies:
 
     def _better_grids(self) -> tuple[dict[Part, Remedy], dict[Part, float]]:
         """Return new ranges and per-channel weights for the parts that matter, with the loss each leaves."""
-        study, floor, better = (
-            self._study,
-            _MINOR * max(self._losses.values(), default=0),
-            dict[Part, Remedy](),
-        )
+        study = self._study
+        floor = _MINOR * max(self._losses.values(), default=0)
+        better = dict[Part, Remedy]()
         for layer in study.pair.layers.values():
             weight = study.weights.get(layer.name)
             for part in (part for part in parts_of(layer) if self._losses.get(part, 0) > floor):
@@ -209,7 +212,8 @@ class Remedies:
     @cached_property
     def _values(self) -> Mapping[str, Array]:
         """A sample of each quantised value in the original, over several runs."""
-        study, found = self._study, defaultdict(list)
+        study = self._study
+        found = defaultdict(list)
         names = [layer.name for layer in study.pair.layers.values() if layer.quantisers]
         for sample in self._samples if names else ():
             is_known = sample is self._meter.samples[0]
@@ -229,7 +233,7 @@ class Remedies:
         return max(1, weight_bytes(self._study.pair.changed.model))
 
 
-def _loss_function(effects: Sequence[Effect], meter: Meter, best: float) -> Callable[[Effect], float]:
+def _loss_function(effects: Sequence[Effect], meter: EffectMeter, best: float) -> Callable[[Effect], float]:
     """Return what adds up over layers: the metric's drop if that is smooth, and else the squared error."""
 
     def by_error(effect: Effect) -> float:

@@ -30,7 +30,8 @@ class SampleSplit:
 
 
 def for_ranking(source: SampleSource, samples: Sequence[Sample]) -> list[Sample]:
-    size, rows = size_in_bytes(samples[0].case.feeds), _rows(source, samples[0])
+    size = size_in_bytes(samples[0].case.feeds)
+    rows = _rows(source, samples[0])
     most = _most_rows(source, samples[0])
     if most < rows and (fewer := _of_rows(source, samples[0], slice(most), f"first {most} rows")):
         return [fewer]
@@ -43,7 +44,8 @@ def split(source: SampleSource, samples: Sequence[Sample], later: Batches | None
     """Take every other sample, or else every other row of the one: a data set may be in order of class."""
     if len(samples) == 1 and later is None:
         return _of_one(source, samples[0], seed)
-    search, size = list[Sample](), 0
+    search = list[Sample]()
+    size = 0
     with closing(_every(samples, later)) as every:
         for sample in itertools.islice(every, 0, 2 * _SEARCH_SAMPLES, 2):
             size += size_in_bytes(sample.case.feeds) + size_in_bytes(sample.case.expected)
@@ -113,7 +115,8 @@ def for_ranges(source: SampleSource, samples: Sequence[Sample]) -> list[Sample]:
     """Return samples to fit ranges on. Each is recorded, so a large batch comes in parts."""
     found: list[Sample] = []
     for sample in samples[:_RANGE_SAMPLES]:
-        rows, most = _rows(source, sample), _most_rows(source, sample)
+        rows = _rows(source, sample)
+        most = _most_rows(source, sample)
         starts = range(0, rows, most)[: _RANGE_SAMPLES - len(found)]
         parts = (_of_rows(source, sample, slice(at, at + most), f"rows from {at}") for at in starts)
         found += [sample] if most >= rows else filter(None, parts)

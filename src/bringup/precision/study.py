@@ -13,7 +13,7 @@ from bringup.errors import ModelError, UndecidedError
 from bringup.graph.opsets import convert_opset, inline_functions
 from bringup.graph.walk import name_of, opset_of
 from bringup.precision.alignment import align
-from bringup.precision.effects import Effect, Meter, effects_of
+from bringup.precision.effects import Effect, EffectMeter, effects_of
 from bringup.precision.layers import Layer, Pair
 from bringup.precision.mixing import parts_of, switched
 from bringup.precision.quantisers import strip_quantisers
@@ -28,7 +28,7 @@ _MINOR = 1e-2  # Of the largest effect. The parts of such a layer are not measur
 
 
 @dataclass(frozen=True)
-class Study:
+class LayerEffects:
     pair: Pair
     recording: Recording  # Of the original, on the first of the meter's samples.
     effects: dict[tuple[Layer, ...], Effect]  # Layers are measured together only where runs were too few.
@@ -52,21 +52,26 @@ class Study:
 
         An input has none, so its readers stand in.
         """
-        nodes, graph = layer.original.nodes, self.recording.graph
+        nodes = layer.original.nodes
+        graph = self.recording.graph
         computing = [node for node in nodes if not graph.foldable.issuperset(node.outputs)]
         return computing or list(nodes) or graph.readers[layer.original.output]
 
 
-def study(original: ir.Model, changed: ir.Model, meter: Meter, deadline: float, most_split: int) -> Study:
+def study(
+    original: ir.Model, changed: ir.Model, meter: EffectMeter, deadline: float, most_split: int
+) -> LayerEffects:
     """The models must have the same inputs and outputs. Raises UndecidedError if they cannot be mixed.
 
     Of up to `most_split` layers, the worst, the region is also measured apart from the quantisers.
     """
     original, changed = _at_one_opset(inline_functions(original), inline_functions(changed))
-    feeds, graph = meter.samples[0].case.feeds, GraphAnalysis(original)
+    feeds = meter.samples[0].case.feeds
+    graph = GraphAnalysis(original)
     if graph.random:
         raise UndecidedError("The model has random operators, whose draws would pass for a layer's effect.")
-    recording, stripped = record(meter.reference, graph, feeds), strip_quantisers(changed, original)
+    recording = record(meter.reference, graph, feeds)
+    stripped = strip_quantisers(changed, original)
     own = GraphAnalysis(stripped.model)
     # In float16, all that follows an overflow is unlike its original.
     wide = GraphAnalysis(own.widened.model) if own.widened and not graph.widened else own
@@ -98,7 +103,7 @@ def study(original: ir.Model, changed: ir.Model, meter: Meter, deadline: float, 
         if not wrong or attempt == _MOST_ALIGNMENTS:
             break
         pair = pair.without(wrong)
-    return Study(pair, recording, effects, of_regions, together)
+    return LayerEffects(pair, recording, effects, of_regions, together)
 
 
 def _to_split(alone: dict[Layer, Effect], most: int, suspicious: float) -> list[Layer]:
@@ -130,7 +135,8 @@ def _misaligned(pair: Pair, suspects: set[str]) -> set[str]:
 
 
 def _at_one_opset(original: ir.Model, changed: ir.Model) -> tuple[ir.Model, ir.Model]:
-    first, second = opset_of(original) or 0, opset_of(changed) or 0
+    first = opset_of(original) or 0
+    second = opset_of(changed) or 0
     try:
         if first < second:
             return convert_opset(original, second), changed

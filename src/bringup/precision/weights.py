@@ -29,7 +29,8 @@ class Weight:
 
     @property
     def grid(self) -> Grid:
-        scale, zero = _array(self.scale), _array(self.zero)
+        scale = _array(self.scale)
+        zero = _array(self.zero)
         assert scale is not None
         return Grid(scale, np.zeros(scale.shape, self.integers.dtype) if zero is None else zero)
 
@@ -43,7 +44,8 @@ class Weight:
 
     @property
     def dequantised(self) -> Array:
-        grid, shape = self.grid, self._along_axis()
+        grid = self.grid
+        shape = self._along_axis()
         scale, zero = (one.reshape(shape if one.size > 1 else ()) for one in (grid.scale, grid.zero))
         return np.asarray((self.integers.astype(np.float32) - zero.astype(np.float32)) * scale)
 
@@ -57,9 +59,11 @@ class Weight:
 
         As uint8, the same numbers are shifted by 128.
         """
-        integers, grid = self.integers, self.grid
+        integers = self.integers
+        grid = self.grid
         unsigned = unsigned or integers.dtype == np.uint8
-        scale, zero = grid.scale, grid.zero
+        scale = grid.scale
+        zero = grid.zero
         if per_channel:
             # A recipe that kept to 7 bits, so that no kernel saturates, has its reason still.
             most = 63 if np.abs(integers.astype(int) - zero.flat[0]).max() <= 64 else 127
@@ -93,7 +97,8 @@ def weight_of(layer: Layer) -> Weight | None:
         for reader in layer.original.nodes:
             axis = _channel_axis(reader, integers.ndim)
             true = reader.inputs[reader.op_type != "Gather"] if axis is not None else None
-            tensor, scale = None if true is None else constant_of(true), _array(places[1])
+            tensor = None if true is None else constant_of(true)
+            scale = _array(places[1])
             if (
                 true is None
                 or axis is None

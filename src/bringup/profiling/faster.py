@@ -8,13 +8,14 @@ import onnx_ir as ir
 from bringup.comparison.oracle import Oracle
 from bringup.comparison.runner import RunOptions
 from bringup.diagnosis.program import GraphProgram
-from bringup.results.profiles import FasterForm, Timing
+from bringup.profiling.result import FasterForm
+from bringup.results.timing import Timing
 from bringup.search.failure import is_fault
 from bringup.search.program import Nodes
 from bringup.search.similar import similar_places
 from bringup.values.case import Case, named
 from bringup.workarounds.rewrites import Workaround, by_rules, library_rules
-from bringup.workers.timing import BRIEF, CAREFUL, Repeats
+from bringup.workers.timing import BRIEF, CAREFUL_TIMING, Repeats
 
 _LAYER_GAIN = 1.2
 
@@ -28,7 +29,8 @@ class FasterSearch:
 
     def run(self, nodes: Nodes, layer: Timing, whole: Case, before: Timing) -> FasterForm | None:
         """A form counts only if the whole model with it is still right, and is faster too."""
-        program, gains = self.program, list[tuple[Workaround, Timing]]()
+        program = self.program
+        gains = list[tuple[Workaround, Timing]]()
         part = program.cut([nodes])
         for rewrite in by_rules(program.members(nodes), library_rules()):
             if edited := rewrite.edit(part.model, [program.names(nodes)]):
@@ -39,7 +41,7 @@ class FasterSearch:
                     gains.append((rewrite, timing))
         for rewrite, timing in sorted(gains, key=lambda gain: gain[1].seconds):
             edited = rewrite.edit(whole.model, [program.names(place) for place in self._places_like(nodes)])
-            after = self._timing_if_right(edited[0], whole, CAREFUL) if edited else None
+            after = self._timing_if_right(edited[0], whole, CAREFUL_TIMING) if edited else None
             if edited and after and before.exceeds(after, 1):
                 changed = program.names(program.numbers(edited[1]))
                 return FasterForm(rewrite.name, changed, timing, after)

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+from bringup.backends.abilities import KernelTime, TimesKernels
+from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.runner import BackendRunner, RunOptions
 from bringup.diagnosis.program import GraphProgram
-from bringup.graph.walk import name_of
-from bringup.profiling.kernels import nodes_of_kernels
-from bringup.results.profiles import Timing
+from bringup.graph.walk import name_of, reads, writes
+from bringup.results.timing import Timing
 from bringup.values.case import Case
 from bringup.workers import calls
 from bringup.workers.timing import BRIEF
@@ -33,7 +34,7 @@ class Measured:
 
 def by_profiler(runner: BackendRunner, program: GraphProgram, case: Case, whole: Timing) -> list[Measured]:
     """Return nothing if the backend has no profiler, or that fails on this model."""
-    if not runner.backend.can("kernel_times"):
+    if not runner.backend.can(TimesKernels):
         return []
     fewest, most = _PROFILER_RUNS
     runs = max(fewest, min(most, int(_PROFILER_SECONDS / whole.seconds), _MOST_EVENTS // (len(program) or 1)))
@@ -57,7 +58,9 @@ class CutTimer:
     _first_like: dict[int, int] = field(default_factory=dict)
 
     def run(self, whole: Timing) -> None:
-        program, start, firsts = self.program, time.monotonic(), dict[Hashable, int]()
+        program = self.program
+        start = time.monotonic()
+        firsts = dict[Hashable, int]()
         # In the model, a compiler folds what follows from constants and shapes.
         for node in sorted(node for node in program.live if not program.is_foldable(node)):
             self._first_like[node] = firsts.setdefault(program.signature(node), node)
@@ -97,3 +100,48 @@ def seconds_of(groups: Sequence[Measured], others: Sequence[Measured]) -> list[f
     shares = {name_of(node): one.seconds / len(one.nodes) for one in others for node in one.nodes}
     known = ([shares[name] for name in map(name_of, one.nodes) if name in shares] for one in groups)
     return [sum(some) if some else None for some in known]
+
+
+def nodes_of_kernels(graph: GraphAnalysis, kernels: Sequence[KernelTime]) -> list[list[ir.Node]]:
+    """A node goes to one kernel at most. One that no name leads to, as when it was folded, goes to none."""
+    makers = {name_of(value): node for node in graph.nodes for value in writes(node)}
+    named = makers | {name_of(node): node for node in graph.nodes}
+    taken: set[ir.Node] = set()
+    found: list[list[ir.Node]] = []
+    for kernel in kernels:
+        own = dict.fromkeys(named[name] for name in kernel.names if name in named)
+        found.append([node for node in own if node not in taken])
+        taken.update(own)
+    boundaries = {name for kernel in kernels for name in kernel.reads or ()}
+    for kernel, nodes in zip(kernels, found, strict=True):
+        # With a renamed input, nothing marks where the kernel begins but the operator that it is named for.
+        is_bounded = all(name in makers for name in kernel.reads or ())
+        for node in nodes if kernel.reads is not None else ():  # The list grows on the way.
+            if not is_bounded and node.op_type in kernel.operator:
+                continue
+            for value in reads(node):
+                maker = makers.get(name_of(value))
+                if maker and maker not in taken and not (value.name in boundaries or value in graph.foldable):
+                    taken.add(maker)
+                    nodes.append(maker)
+        if kernel.begins_with and not any(node.op_type in kernel.begins_with for node in nodes):
+            nodes += _chain_before(graph, nodes, kernel.begins_with, taken)
+            taken.update(nodes)
+    return [sorted(nodes, key=graph.place.__getitem__) for nodes in found]
+
+
+def _chain_before(
+    graph: GraphAnalysis, nodes: Sequence[ir.Node], operators: Sequence[str], taken: set[ir.Node]
+) -> list[ir.Node]:
+    """Return the shortest chain of free nodes that leads from one of `operators` into `nodes`, if any."""
+    chains = [[node] for node in nodes]
+    seen = set(taken)
+    for chain in chains:  # The list grows on the way.
+        for value in reads(chain[-1]):
+            if (maker := value.producer()) is None or maker in seen or value in graph.foldable:
+                continue
+            if maker.op_type in operators:
+                return [*chain[1:], maker]
+            seen.add(maker)
+            chains.append([*chain, maker])
+    return []

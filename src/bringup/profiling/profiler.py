@@ -15,13 +15,14 @@ from bringup.diagnosis.reproducer import SLOW, Reproducers, folder_name
 from bringup.graph.walk import name_of
 from bringup.profiling.faster import FasterSearch
 from bringup.profiling.layers import CutTimer, Measured, by_profiler, seconds_of
-from bringup.results.profiles import LayerTime, Profile, SlowLayer, Timing
+from bringup.profiling.result import LayerTime, Profile, SlowLayer
+from bringup.results.timing import Timing
 from bringup.search.failure import is_fault
 from bringup.text import count, listing, quote, without_paths
 from bringup.values.case import Case
-from bringup.workers.timing import CAREFUL
+from bringup.workers.timing import CAREFUL_TIMING
 
-_TIMED = RunOptions(repeats=CAREFUL)
+_TIMED = RunOptions(repeats=CAREFUL_TIMING)
 _SLOWER = 1.5  # Times the reference. Two good kernels for one operator can differ by less.
 _LEAST_LOSS = 0.005  # Of the whole model's time.
 _CANDIDATES = 3  # A layer that seemed slow may not be, when both sides are timed in the same way.
@@ -47,7 +48,8 @@ class Profiler:
     result: Profile
 
     def run(self) -> None:
-        case, reference = self.check.samples[0].case, self.oracle.reference
+        case = self.check.samples[0].case
+        reference = self.oracle.reference
         if (whole := self._time_whole(case)) is None:
             return
         self.on_status("Recording")
@@ -128,7 +130,8 @@ class Profiler:
             nodes = program.numbers(layer.nodes)
             if (part := oracle.reference.answered(program.cut([nodes]))) is None:
                 continue
-            ours, theirs = _timed(oracle.runner, part), _timed(oracle.reference, part)
+            ours = _timed(oracle.runner, part)
+            theirs = _timed(oracle.reference, part)
             if not (ours and theirs and ours.exceeds(theirs, _SLOWER)):
                 continue
             # Half-way between equal and what was measured, so that noise decides neither way.

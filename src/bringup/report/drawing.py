@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from bringup.results.precision import Histogram
-from bringup.results.verdicts import Evidence
+from bringup.results.drawings import Evidence, Histogram
 
 WIDTH, HEIGHT = 150, 40
 _GAP = 18
@@ -40,11 +39,13 @@ def draw(evidence: Evidence) -> Drawing:
         for edge in part.sE:
             edge.view = SimpleNamespace(setpath=routes.append)
         layout = SugiyamaLayout(part)
-        layout.xspace, layout.yspace = _GAP, _GAP + 6
+        layout.xspace = _GAP
+        layout.yspace = _GAP + 6
         layout.init_all()
         layout.draw()
         xs = [vertex.view.xy[0] for vertex in part.sV] + [x for route in routes for x, _ in route]
-        dx, dy = left + WIDTH / 2 - min(xs), 2 + HEIGHT / 2 - min(vertex.view.xy[1] for vertex in part.sV)
+        dx = left + WIDTH / 2 - min(xs)
+        dy = 2 + HEIGHT / 2 - min(vertex.view.xy[1] for vertex in part.sV)
         centres |= {vertex.data: (vertex.view.xy[0] + dx, vertex.view.xy[1] + dy) for vertex in part.sV}
         for route in routes:
             first, *middle, last = [(x + dx, y + dy) for x, y in route]
@@ -65,7 +66,8 @@ class Chart:
 
 def chart(curve: Sequence[Point]) -> Chart:
     powers = [math.log10(min(max(error, 1e-9), 1e3)) for _, error in curve]
-    low, high = math.floor(min(powers)), math.floor(max(powers)) + 1
+    low = math.floor(min(powers))
+    high = math.floor(max(powers)) + 1
     points = [(depth, (power - low) / (high - low)) for (depth, _), power in zip(curve, powers, strict=True)]
     marked = range(low, high + 1, 1 + (high - low) // 7)
     return Chart(points, [((power - low) / (high - low), power) for power in marked])
@@ -94,7 +96,9 @@ def bars(histogram: Histogram) -> Bars:
     def place(value: float) -> float:
         return min(1.0, max(0.0, (value - low) / (high - low)))
 
-    first, last, step = max(low, histogram.grid_low), min(high, histogram.grid_high), histogram.step
+    first = max(low, histogram.grid_low)
+    last = min(high, histogram.grid_high)
+    step = histogram.step
     is_drawn = step > 0 and last - first <= _MOST_GRID_LINES * step
     steps = range(math.ceil(first / step), math.floor(last / step) + 1) if is_drawn else ()
     tallest = math.log1p(max(histogram.counts))

@@ -28,7 +28,7 @@ def claim_page(folder: OutputFolder, name: str) -> None:
 
 
 def write_page(path: Path, template: str, result: Any) -> None:
-    """Write `templates/TEMPLATE.html`, filled in with a result."""
+    """Write a feature's template, such as `profiling/report`, filled in with a result."""
     from bringup.report import drawing
 
     script = (_TEMPLATES / "filter.js").read_text()
@@ -52,7 +52,7 @@ def _environment() -> jinja2.Environment:
         return quote(os.fsencode(os.path.relpath(context["folder"] / target, context["folder"])))
 
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_TEMPLATES),
+        loader=jinja2.FileSystemLoader([_TEMPLATES, _TEMPLATES.parents[1]]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -18,7 +18,7 @@ from bringup.workers.forking import forbid_forking
 from bringup.workers.waits import awaited
 
 if TYPE_CHECKING:
-    from bringup.results.verdicts import Progress
+    from bringup.results.samples import Progress
 
 _FIRST_SECONDS = 0.5  # By then, a job has forked its servers.
 _TICK_SECONDS = 0.25
@@ -28,7 +28,9 @@ _REPEAT_SECONDS = 5.0  # It gets one this often while the stage stays the same.
 
 class _Status:
     def __init__(self, first: str) -> None:
-        self.text, self.ended, self._started = first, threading.Event(), time.monotonic()
+        self.text = first
+        self.ended = threading.Event()
+        self._started = time.monotonic()
 
     def line(self) -> str:
         names = [shorten(name, 40) for name in awaited()]
@@ -50,11 +52,13 @@ class _Status:
                 status.update(Text(self.line()))
 
     def _keep_logging(self) -> None:
-        last, last_stage = self._started, ""
+        last = self._started
+        last_stage = ""
         while not self.ended.wait(_TICK_SECONDS):
             stage = self.text.partition(":")[0]
             if time.monotonic() - last >= (_REPEAT_SECONDS if stage == last_stage else _QUIET_SECONDS):
-                last, last_stage = time.monotonic(), stage
+                last = time.monotonic()
+                last_stage = stage
                 with suppress(OSError, ValueError):  # Nobody reads it any more.
                     sys.stderr.write(f"{self.line()}\n")
 
@@ -76,13 +80,15 @@ class ProgressCounts:
     """Words a job's progress so that each count moves one way, though a job may search several times."""
 
     def __init__(self) -> None:
-        self._fewest_nodes, self._faults = math.inf, 0
+        self._fewest_nodes = math.inf
+        self._faults = 0
         self._earlier_probes = self._probes = 0
 
     def describe(self, progress: Progress) -> str:
         if progress.probes < self._probes:  # Another backend's runner counts from nothing.
             self._earlier_probes += self._probes
-        self._probes, self._faults = progress.probes, max(self._faults, progress.faults)
+        self._probes = progress.probes
+        self._faults = max(self._faults, progress.faults)
         parts = [count(self._earlier_probes + self._probes, "probe")]
         if 0 < progress.nodes_left <= self._fewest_nodes:
             self._fewest_nodes = progress.nodes_left

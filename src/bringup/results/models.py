@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 
 @dataclass(frozen=True)
@@ -41,26 +39,4 @@ class Inspection:
     uncounted_nodes: tuple[str, ...]
     neighbourhood: tuple[NodeInfo, ...]
     text: str | None
-    notes: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class SavedModel:
-    model: str
-    path: Path
-    external_data: Path | None
-    opset: int | None
-    nodes: int
-    inputs: tuple[ValueInfo, ...]
-    outputs: tuple[ValueInfo, ...]
-    notes: tuple[str, ...]
-    verified: bool | None = None  # Whether a change of opset was confirmed by running; None without one.
-
-
-@dataclass(frozen=True)
-class RunResult:
-    model: str
-    backend: str
-    path: Path | None
-    outputs: Mapping[str, Any]
     notes: tuple[str, ...]

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from bringup.results.verdicts import NotCompared
+from bringup.results.samples import NotCompared
 
 if TYPE_CHECKING:
-    import onnx_ir as ir
+    pass
 
 Stop = Literal["done", "max-rewrites", "budget"]
 
@@ -41,14 +40,6 @@ class Equivalence:
 
 
 @dataclass(frozen=True)
-class Rewrite:
-    verdict: Literal["rewritten", "unchanged", "failed"]
-    model: ir.Model | None = field(repr=False)  # None if it failed the check.
-    output: Path | None
-    stopped: Stop
-    nodes_before: int
-    nodes_after: int
-    fired: tuple[Firing, ...]
-    skipped: tuple[Skipped, ...]
-    check: Equivalence | None  # None if nothing fired, or no check was wanted.
-    notes: tuple[str, ...]
+class Change:
+    rule: str  # A rule's name, `fold`, `barrier`, `opset-N`, `inline-functions` or `fix-dims`.
+    nodes: tuple[str, ...]  # Empty for a change to the whole model.

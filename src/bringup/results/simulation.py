@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from bringup.results.models import RunResult
-
 
 @dataclass(frozen=True)
 class TensorReading:
@@ -43,8 +41,3 @@ class Simulation:
     invocations: tuple[InvocationReading, ...]
     worst: int | None  # The index of the invocation with the largest error of its own.
     most_harmful: int | None = None  # The index of the one with the largest effect, if any has one.
-
-
-@dataclass(frozen=True)
-class SimulatedRun(RunResult):
-    simulation: Simulation

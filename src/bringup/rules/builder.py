@@ -53,8 +53,10 @@ class Builder:
             )
         if (schema := schema_of(op, "", self.opset)) is None or schema.deprecated:
             raise RuleDeclinedError(f"opset {self.opset} has no {op}")
-        given, attributes = list(inputs), []
-        formal, known = [parameter.name for parameter in schema.inputs], schema.attributes
+        given = list(inputs)
+        attributes = []
+        formal = [parameter.name for parameter in schema.inputs]
+        known = schema.attributes
         for name, setting in settings.items():
             if setting is None:
                 continue

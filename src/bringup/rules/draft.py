@@ -100,9 +100,11 @@ class Draft(Facts):
         for old, new in edit.replaced.items():
             if new in own:  # It keeps the name, so that the two models can be compared value by value.
                 own.remove(new)
-                new.name, new.doc_string = old.name, old.doc_string
+                new.name = old.name
+                new.doc_string = old.doc_string
                 if new.producer() is not None:
-                    new.type, new.shape = old.type, old.shape
+                    new.type = old.type
+                    new.shape = old.shape
         for value in edit.constants:
             self.graph.register_initializer(value)
         self._made.update(edit.constants)
@@ -161,7 +163,8 @@ class Draft(Facts):
         The right size is no cure, since it contradicts ONNX wherever the old node stays.
         """
         for value in (value for node in self.graph for value in node.outputs):
-            stated, found = dims_of(value), self.dims(value)
+            stated = dims_of(value)
+            found = self.dims(value)
             if stated is None or found is None or stated == found or len(stated) != len(found):
                 continue
             value.shape = ir.Shape(

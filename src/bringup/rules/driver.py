@@ -135,7 +135,8 @@ def apply_rules_inside(
     budget: float | None = None,
 ) -> Rewritten:
     """As `apply_rules`, in the bodies of If, Loop and Scan too. `nodes` names a node in one by its path."""
-    deadline, results = time.monotonic() + (budget or math.inf), list[Rewritten]()
+    deadline = time.monotonic() + (budget or math.inf)
+    results = list[Rewritten]()
     pending = None if nodes is None else set(nodes)
 
     def edit(level: ir.Model, *, is_main: bool = False) -> ir.Model | None:

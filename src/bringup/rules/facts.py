@@ -91,7 +91,8 @@ class Facts:
         return volume(self.dims(value))
 
     def nbytes(self, value: ir.Value) -> int | None:
-        size, dtype = self.size(value), self.dtype(value)
+        size = self.size(value)
+        dtype = self.dtype(value)
         return (
             None if size is None or dtype in (None, ir.DataType.STRING) else math.ceil(size * dtype.itemsize)
         )
@@ -129,7 +130,8 @@ class Facts:
         found: dict[ir.Value, Array | None] = {}
         pending = [value]
         while pending:
-            wanted, node = pending[-1], pending[-1].producer()
+            wanted = pending[-1]
+            node = pending[-1].producer()
             tensor = wanted.const_value if node is None else constant_of(wanted)
             if wanted in found or wanted in self._computed:
                 found.setdefault(wanted, self._computed.get(wanted))
@@ -155,7 +157,8 @@ class Facts:
             results = evaluate(node, self.opset, feeds)
         made: dict[ir.Value, Array | None] = {}
         for value in node.outputs:
-            array, dtype = (results or {}).get(name_of(value)), self.dtype(value)
+            array = (results or {}).get(name_of(value))
+            dtype = self.dtype(value)
             # ONNX Runtime hands some narrow types back as others.
             made[value] = array = (
                 array if array is not None and dtype and array.dtype == dtype.numpy() else None

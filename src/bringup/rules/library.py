@@ -64,12 +64,14 @@ def _resolve(spec: RuleSpec) -> tuple[tuple[Rule, ...], bool]:
     if isinstance(spec, Rule):
         return (spec,), True
     if parts := _file_and_name(spec):
-        rules, name = _load(parts[0]), parts[1].replace("_", "-")
+        rules = _load(parts[0])
+        name = parts[1].replace("_", "-")
         known = {rule.name.replace("_", "-"): rule for rule in rules}
         if name and name not in known:
             raise UsageError(f"{parts[0]} has no rule {quote(name)}. It has: {', '.join(known)}.")
         return ((known[name],), True) if name else (rules, False)
-    name, known = os.fspath(spec).strip().replace("_", "-"), all_rules()
+    name = os.fspath(spec).strip().replace("_", "-")
+    known = all_rules()
     if name in families():
         return families()[name], False
     if name not in known:

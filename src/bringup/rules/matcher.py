@@ -53,7 +53,10 @@ class Matcher:
     def matches(self, root: ir.Node) -> Iterator[Match]:
         """Yield each way in which the pattern fits. The search keeps its own stack: patterns can be deep."""
         steps = self.pattern.steps
-        self.miss, self._nodes, self._values, self._wildcards = None, {}, {}, {}
+        self.miss = None
+        self._nodes = {}
+        self._values = {}
+        self._wildcards = {}
         stack = [self._fit(steps[0], [root])]
         for _ in range(_TRIES_A_STEP * min(len(steps), 100) + 4 * len(steps)):
             if not stack:
@@ -171,7 +174,8 @@ class Matcher:
             if maker is None or maker.op_type != step.op:
                 return self.missed(f"{quote(self.pattern.name)} takes it only after {step.op}", node, 0.15)
         if (declared := self.pattern.types.get(name)) is not None:
-            dtype, dims = self._facts.dtype(value), self._facts.dims(value)
+            dtype = self._facts.dtype(value)
+            dims = self._facts.dims(value)
             if dtype != declared.dtype or not _within(dims, declared.dims):
                 had, wants = (
                     f"{t.numpy() if t else '?'}{describe(d)}"

@@ -102,14 +102,18 @@ def from_proto(
     if isinstance(body, onnx.GraphProto):
         constants = {tensor.name: _array(tensor) for tensor in body.initializer}
         inputs = [info.name for info in body.input if info.name not in constants]
-        outputs, described = [info.name for info in body.output], list(body.input)
+        outputs = [info.name for info in body.output]
+        described = list(body.input)
     else:
-        inputs, outputs, described = list(body.input), list(body.output), list(body.value_info)
+        inputs = list(body.input)
+        outputs = list(body.output)
+        described = list(body.value_info)
     types = {
         info.name: kind for info in described if info.name in inputs and (kind := from_type_proto(info.type))
     }
     opset = next((entry.version for entry in opsets if not entry.domain), onnx.defs.onnx_opset_version())
-    defined, steps = {"", *inputs, *constants}, []
+    defined = {"", *inputs, *constants}
+    steps = []
     for node in body.node:
         if unknown := [value for value in node.input if value not in defined]:
             raise PatternError(
@@ -153,8 +157,10 @@ def _checked_domain(op: str, domain: str) -> str:
 
 
 def _step(node: onnx.NodeProto, constants: Mapping[str, Array], opset: int) -> Step:
-    op, domain = node.op_type, _checked_domain(node.op_type, node.domain)
-    versions, known = history().get((domain, op), []), attribute_names(op, domain)
+    op = node.op_type
+    domain = _checked_domain(node.op_type, node.domain)
+    versions = history().get((domain, op), [])
+    known = attribute_names(op, domain)
     if versions and not any(one.min_input <= len(node.input) <= one.max_input for one in versions):
         raise PatternError(f"{op} cannot have {len(node.input)} inputs.", op)
     attributes: dict[str, Any] = {}
@@ -195,7 +201,8 @@ def _search_order(steps: Sequence[Step], outputs: Sequence[str]) -> tuple[Step, 
         if not any(name in readers or name in outputs for name in step.outputs if name):
             raise PatternError(f"nothing uses the result of its {step.op}. Remove it, or return it.", step.op)
     order: dict[int, None] = {}
-    backward, sideways = [len(steps) - 1], list[int]()
+    backward = [len(steps) - 1]
+    sideways = list[int]()
     while backward or sideways:
         if (index := (backward or sideways).pop()) not in order:
             order[index] = None

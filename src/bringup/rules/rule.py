@@ -109,7 +109,8 @@ class Rule:
         return Edit(self.name, [node for node in match.nodes if node not in kept], nodes, constants, replaced)
 
     def _check_type(self, draft: Draft, node: ir.Node, old: ir.Value, new: ir.Value) -> None:
-        types, shapes = (draft.dtype(old), draft.dtype(new)), (draft.dims(old), draft.dims(new))
+        types = (draft.dtype(old), draft.dtype(new))
+        shapes = (draft.dims(old), draft.dims(new))
         a, b = shapes
         differ = (
             a is not None

@@ -26,14 +26,16 @@ class Window:
 def windows_of(m: Match) -> list[Window]:
     sizes = [dim if isinstance(dim, int) else None for dim in m.dims(m.inputs[0])[2:]]
     kernels, strides, dilations, pads = map(m.attribute, ("kernel_shape", "strides", "dilations", "pads"))
-    auto, ceil = m.attribute("auto_pad"), m.attribute("ceil_mode")
+    auto = m.attribute("auto_pad")
+    ceil = m.attribute("ceil_mode")
     if not all(isinstance(kernel, int) for kernel in kernels or [None]):
         raise RuleDeclinedError("the size of its kernel is not known")
     found = []
     for axis, (size, kernel, stride, dilation) in enumerate(
         zip(sizes, kernels, strides, dilations, strict=True)
     ):
-        span, overhang = (kernel - 1) * dilation + 1, 0
+        span = (kernel - 1) * dilation + 1
+        overhang = 0
         before, after = (0, 0) if auto == "VALID" else (pads[axis], pads[axis + len(sizes)])
         if size is None and stride > 1 and (ceil or auto.startswith("SAME")):
             raise RuleDeclinedError("its padding depends on a size that is not fixed")

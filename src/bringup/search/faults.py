@@ -1,4 +1,4 @@
-"""Finding every fault: locate one, cut it out, and go on until what remains agrees."""
+"""FuzzFinding every fault: locate one, cut it out, and go on until what remains agrees."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
@@ -52,7 +52,8 @@ class FaultSearch:
             before = self.removed
             self._handler.narrowed(nodes, failure)
             self._try_shortcuts(nodes, failure)
-            pending, classify = classify, None
+            pending = classify
+            classify = None
             if self.removed != before:
                 continue
             if pending:
@@ -71,7 +72,8 @@ class FaultSearch:
 
         Models repeat their layers, so that is a small part of one, and has most of its patterns.
         """
-        before, operator = self.removed, self._program.operator
+        before = self.removed
+        operator = self._program.operator
         suspects = self._suspects(few := representatives(self._program, nodes))
         operators = {operator(node) for place in suspects for node in place}
         suspects += self._suspects(frozenset(node for node in nodes if operator(node) in operators))
@@ -112,7 +114,8 @@ class FaultSearch:
 
     def _look_under_drift(self, nodes: Nodes) -> None:
         """Drift can hide a fault of several nodes, so screen the model in short, overlapping stretches."""
-        order, before = self._flow.in_flow_order(nodes), self.removed
+        order = self._flow.in_flow_order(nodes)
+        before = self.removed
         for width in _WINDOWS:
             for offset in (0, width // 2) if len(order) > width // 2 and self.removed == before else ():
                 starts = range(-offset, len(order), width)
@@ -145,7 +148,8 @@ class FaultSearch:
             yield from zip(batch, self._handler.prober.probe_each(batch, like), strict=True)
 
     def _locate(self, nodes: Nodes, failure: Failure, blame_earlier: bool = True) -> Located:
-        start, narrowed = Located(nodes, failure), self._handler.narrowed
+        start = Located(nodes, failure)
+        narrowed = self._handler.narrowed
         return locate(
             self._program, self._flow, self._handler.prober, start, narrowed, blame_earlier=blame_earlier
         )

@@ -104,7 +104,8 @@ def _follow_hints(shrinker: Shrinker[Nodes], flow: Flow, suspects: Nodes) -> Non
 def _keep_halves(shrinker: Shrinker[Nodes], flow: Flow) -> None:
     while len(shrinker.best) > 1:
         order = flow.in_flow_order(shrinker.best)
-        half, quarter = len(order) // 2, len(order) // 4
+        half = len(order) // 2
+        quarter = len(order) // 4
         parts = order[:half], order[half:], order[quarter : len(order) - quarter]
         if not shrinker.offer_first(map(frozenset, parts)):
             return

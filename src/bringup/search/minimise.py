@@ -36,7 +36,8 @@ def minimal_subset(
     gives the order. The result is None if more than `most` are needed.
     """
     found: list[T] = []
-    rest, was_last = list(items), False
+    rest = list(items)
+    was_last = False
 
     def is_enough_with(size: int) -> bool:
         return is_enough([*found, *rest[:size]])

@@ -33,7 +33,8 @@ class Shrinker(Generic[T]):
         failure = self._test(candidate)
         if failure is None or not self.failure.matches(failure):
             return False
-        self.best, self.failure = candidate, failure
+        self.best = candidate
+        self.failure = failure
         self._on_accept(candidate, failure)
         return True
 

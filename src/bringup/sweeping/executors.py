@@ -44,7 +44,9 @@ def run_on_dask(tasks: Sequence[Task], address: str, deadline: float | None) -> 
         raise UsageError(
             f"Cannot reach a Dask scheduler at {address}: {error}. Check the address."
         ) from error
-    waiting, running, staffed = list(reversed(tasks)), dict[Any, Task](), time.monotonic()
+    waiting = list(reversed(tasks))
+    running = dict[Any, Task]()
+    staffed = time.monotonic()
     with client:
         while (waiting or running) and (deadline is None or time.monotonic() < deadline):
             threads = _threads(client, address)

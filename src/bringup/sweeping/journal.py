@@ -9,8 +9,8 @@ from pathlib import Path
 
 from bringup.diagnosis.reproducer import claim_reproducers
 from bringup.output import OutputFolder, atomic_write, refuse_overwrite, write_text
-from bringup.report.matrix import read_cells
-from bringup.results.sweeps import Cell
+from bringup.sweeping.report import read_cells
+from bringup.sweeping.result import Cell
 from bringup.sweeping.task import Task, TaskResult
 
 _JOURNAL = ".unfinished"

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from bringup.results.sweeps import Cell, CellFault, MergedFault, Sweep
+from bringup.sweeping.result import Cell, CellFault, MergedFault, Sweep
 from bringup.sweeping.support import support_of
 
 

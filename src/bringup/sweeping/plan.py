@@ -41,7 +41,8 @@ def expand(models: Sequence[str | os.PathLike[str]], output: Path) -> list[str]:
 
 def _models_in(top: Path, output: Path) -> Iterator[Path]:
     """Yield the models under a folder and under the folders that it links to, but none that bringup wrote."""
-    real_top, seen = top.resolve(), set[Path]()
+    real_top = top.resolve()
+    seen = set[Path]()
 
     def is_wanted(folder: Path) -> bool:
         real = folder.resolve()
@@ -140,7 +141,8 @@ def _content_of(options: dict[str, Any]) -> object:
     arrays = [dict(item) for item in given if isinstance(item, Mapping)]
     apart = ["inputs", "params", "reference"]
     if callable(metric := options.get("metric")) or file_and_function(metric):
-        given, apart = [*given, metric], [*apart, "metric"]
+        given = [*given, metric]
+        apart = [*apart, "metric"]
     plain = {name: value for name, value in options.items() if name not in apart}
     functions = [_function_content(item) for item in given if callable(item) or file_and_function(item)]
     return sorted(plain.items()), stamps(input_data(given)), digest_of_parts(*arrays, *functions)

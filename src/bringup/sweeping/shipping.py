@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.command_line import is_command
+from bringup.backends.registry import is_command
 from bringup.comparison.conversion import verified
 from bringup.formats.registry import open_model
 from bringup.formats.sources import format_of
@@ -62,7 +62,8 @@ def packed(task: Task) -> Task:
             return f"{SHIPPED}/{place}/{path.name}"
         return ship(item)
 
-    options, model = dict(task.options), task.model
+    options = dict(task.options)
+    model = task.model
     if format_of(model) == "pytorch":
         model = ship(model) if model.endswith(".pt2") else ship_code(model)
     elif model:
@@ -74,7 +75,8 @@ def packed(task: Task) -> Task:
     if inputs := options.get("inputs"):
         options["inputs"] = list(map(ship_inputs, listed_inputs(inputs)))
     options |= {name: ship_code(options[name]) for name in ("reference", "metric") if name in options}
-    backend, found = ship_code(task.backend), ship(task.found_inputs)
+    backend = ship_code(task.backend)
+    found = ship(task.found_inputs)
     task = replace(task, files=files, origins={place: folder for folder, place in origins.items()})
     return replace(task, model=model, backend=backend, options=options, found_inputs=found)
 
@@ -84,7 +86,8 @@ def _with_its_imports(first: Path) -> list[Path]:
     files = [first]
     for file in files:  # The list grows on the way.
         for name in _imported_names(file) if file.suffix == ".py" else ():
-            module, package = first.with_name(f"{name}.py"), first.with_name(name)
+            module = first.with_name(f"{name}.py")
+            package = first.with_name(name)
             found = sorted(package.rglob("*.py")) if (package / "__init__.py").is_file() else [module]
             files += [path for path in found if path.is_file() and path not in files]
     return files

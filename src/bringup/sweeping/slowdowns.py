@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from bringup.errors import UsageError
-from bringup.results.profiles import Timing
-from bringup.results.sweeps import Cell
+from bringup.results.timing import Timing
+from bringup.sweeping.result import Cell
 from bringup.text import duration
 
 _RETRIES = 2

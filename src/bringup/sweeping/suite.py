@@ -18,10 +18,10 @@ from bringup.comparison.outcomes import Comparison
 from bringup.comparison.runner import BackendRunner, TimeLimit
 from bringup.comparison.samples import Sample
 from bringup.errors import ModelError
-from bringup.fuzzing.features import features_of, outcome_of
 from bringup.graph.load import load
 from bringup.graph.operators import is_usually_constant
-from bringup.results.sweeps import Cell, CellFault, Trial
+from bringup.sweeping.features import features_of, outcome_of
+from bringup.sweeping.result import Cell, CellFault, Trial
 from bringup.text import shorten, without_paths
 from bringup.values.arrays import Array, Feeds, epsilon, is_float, leaves
 from bringup.values.case import Case, named
@@ -86,14 +86,13 @@ class _TestTolerance(Tolerance):
             return 0.0, 0.0
         rtol, atol = self.stated
         if expected.itemsize > 1:
-            rtol, atol = (
-                max(rtol, 2 * epsilon(expected.dtype)),
-                max(atol, Tolerance().bounds(expected)[1] / 10),
-            )
+            rtol = max(rtol, 2 * epsilon(expected.dtype))
+            atol = max(atol, Tolerance().bounds(expected)[1] / 10)
         if self.rounding:
             usual_rtol, usual_atol = Tolerance().bounds(expected)
             coarse = _STEPS * self.rounding
-            rtol, atol = max(rtol, coarse), max(atol, coarse * usual_atol / usual_rtol)
+            rtol = max(rtol, coarse)
+            atol = max(atol, coarse * usual_atol / usual_rtol)
         return rtol if self.rtol is None else self.rtol, atol if self.atol is None else self.atol
 
 
@@ -102,13 +101,15 @@ def judge_tests(
 ) -> list[Cell]:
     """Judge many tests on one warm backend."""
     with Workspace(None, options.get("memory_limit")) as workspace:
-        files, limit = ModelFiles(workspace.folder), TimeLimit(options.get("timeout"))
+        files = ModelFiles(workspace.folder)
+        limit = TimeLimit(options.get("timeout"))
         runner = BackendRunner(backend, workspace.start(backend), files, limit)
         return [_judged(test, runner, label, options) for test in tests]
 
 
 def _judged(test: OperatorTest, runner: BackendRunner, label: str, options: Mapping[str, Any]) -> Cell:
-    start, model = time.monotonic(), onnx.load_from_string(test.model)
+    start = time.monotonic()
+    model = onnx.load_from_string(test.model)
     stored = {tensor.name for tensor in model.graph.initializer}
     names = [info.name for info in model.graph.input if info.name not in stored]
     forms = [(model, dict(zip(names, test.inputs, strict=False)))]
@@ -129,9 +130,11 @@ def _judged(test: OperatorTest, runner: BackendRunner, label: str, options: Mapp
         for form, one in zip(forms, comparisons, strict=True)
         if one.verdict != "undecided"
     )
-    comparison, remark = comparisons[0], ""
+    comparison = comparisons[0]
+    remark = ""
     if comparison.verdict == "pass" and comparisons[-1].fails:
-        comparison, remark = comparisons[-1], "With constant operands: "
+        comparison = comparisons[-1]
+        remark = "With constant operands: "
     elif comparison.fails and comparisons[-1].verdict == "pass":
         remark = "It passes with constant operands. "
     failure = comparison.outcomes[0].failure

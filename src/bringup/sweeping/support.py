@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from bringup.results.sweeps import Cell, Support, Tally, Trial
+from bringup.sweeping.result import Cell, Support, Tally, Trial
 
 _MOST_CAUSES = 3  # For each way of failing.
 _CHANCE = 0.1  # That any of an operator's features stands out so much by luck.
@@ -42,13 +42,15 @@ def _causes(trials: Mapping[Trial, int], way: str) -> Iterator[str]:
     """Yield the features that best tell these failures from the right answers, each for what is left."""
     left = {one: number for one, number in trials.items() if one.outcome in (way, "right")}
     for _ in range(_MOST_CAUSES):
-        having, failing = Counter[str](), Counter[str]()
+        having = Counter[str]()
+        failing = Counter[str]()
         for trial, number in left.items():
             having.update(dict.fromkeys((trial.dtype, *trial.features), number))
             failing.update(
                 dict.fromkeys((trial.dtype, *trial.features) if trial.outcome == way else (), number)
             )
-        total, failed = sum(left.values()), sum(left[one] for one in left if one.outcome == way)
+        total = sum(left.values())
+        failed = sum(left[one] for one in left if one.outcome == way)
         chances = {name: _log_chance(total, failed, having[name], failing[name]) for name in sorted(failing)}
         best = min(chances, key=chances.__getitem__, default=None)
         if best is None or chances[best] > math.log(_CHANCE / len(having)):

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from bringup.diagnosis.result import Diagnosis, Fault
 from bringup.errors import BringupError, UndecidedError
-from bringup.results.sweeps import Cell, CellFault
-from bringup.results.verdicts import Diagnosis, Fault
+from bringup.sweeping.result import Cell, CellFault
 from bringup.text import shorten
 from bringup.workers.kept_servers import keeping_servers
 from bringup.workers.messages import Call

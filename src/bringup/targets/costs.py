@@ -55,7 +55,8 @@ class Traffic:
     """Inputs start on the host and outputs end there. Constants are loaded once, and do not count."""
 
     def __init__(self, plan: Plan, costs: Costs) -> None:
-        draft, parts = plan.draft, plan.parts
+        draft = plan.draft
+        parts = plan.parts
         host = len(parts.nodes)  # A part past the last, for the model's caller.
         readers: dict[ir.Value, set[int]] = defaultdict(set, {value: {host} for value in draft.graph.outputs})
         for node, part in parts.of.items():

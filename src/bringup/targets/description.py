@@ -71,7 +71,8 @@ class Target:
 
     def complaints(self, capability: Capability, match: Match) -> list[str]:
         """Return all that is wrong with a match, but for the pattern's feature level."""
-        facts, found = match.facts, []
+        facts = match.facts
+        found = []
 
         def attribute(name: str) -> Any:
             return (

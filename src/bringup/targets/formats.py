@@ -59,21 +59,22 @@ def _near_and_held(kind: NumberFormat, op: Operators, x: Any) -> tuple[Any, Any]
     if isinstance(kind, AdaptivFloat):
         return _adaptive(kind, op, x)
     if isinstance(kind, FixedPoint):
-        step, most = 2.0**-kind.fraction_bits, 2.0 ** (kind.integer_bits + kind.fraction_bits - 1) - 1
+        step = 2.0**-kind.fraction_bits
+        most = 2.0 ** (kind.integer_bits + kind.fraction_bits - 1) - 1
         least = -most - 1
     else:
-        step, least, most = op("Div", _largest(op, x, 127.0), 127.0), -127.0, 127.0
+        step = op("Div", _largest(op, x, 127.0), 127.0)
+        least = -127.0
+        most = 127.0
     steps = op("Round", op("Div", x, step))
     return op("Mul", steps, step), op("Mul", _at_least(op, _at_most(op, steps, most), least), step)
 
 
 def _adaptive(kind: AdaptivFloat, op: Operators, x: Any) -> tuple[Any, Any]:
     """AdaptivFloat shifts its exponents to each tensor's largest value, and has no denormals."""
-    unit, size, top = (
-        2.0 ** (kind.exponent_bits + 1 - kind.bits),
-        op("Abs", x),
-        _power_of_two(op, _largest(op, x, 1.0)),
-    )
+    unit = 2.0 ** (kind.exponent_bits + 1 - kind.bits)
+    size = op("Abs", x)
+    top = _power_of_two(op, _largest(op, x, 1.0))
     smallest = op("Mul", top, (1 + unit) * 2.0 ** (1 - 2**kind.exponent_bits))
     step = op("Mul", _power_of_two(op, _at_most(op, _at_least(op, size, smallest), 1e300)), unit)
     near = _at_least(op, op("Mul", op("Round", op("Div", size, step)), step), smallest)

@@ -36,8 +36,10 @@ def region_names(plan: Plan) -> dict[int, str]:
 @collector_paused()
 def outline(plan: Plan) -> ir.Model:
     """Return a model that any runtime can run. Constants stay in its main graph, as arguments."""
-    model, names = plan.draft.model, region_names(plan)
-    graph, copier = model.graph, Copier()
+    model = plan.draft.model
+    names = region_names(plan)
+    graph = model.graph
+    copier = Copier()
     inputs = [copier.value(value) for value in graph.inputs]
     initializers = [copier.value(value) for value in graph.initializers.values()]
     run_of = {
@@ -49,7 +51,8 @@ def outline(plan: Plan) -> ir.Model:
     leaving.update(graph.outputs)
     invocations = dict.fromkeys(plan.taken[node] for side, run in plan.runs if side != HOST for node in run)
     numbers = {invocation: number for number, invocation in enumerate(invocations)}
-    nodes, functions = list[ir.Node](), list[ir.Function]()
+    nodes = list[ir.Node]()
+    functions = list[ir.Function]()
     for index, (side, run) in enumerate(plan.runs):
         if side == HOST:
             nodes += map(copier.node, run)

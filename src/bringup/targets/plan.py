@@ -56,7 +56,8 @@ def make_plan(
 
     `min_size` is the fewest source operators in a region. `known` saves inferring shapes again.
     """
-    draft, taken = Draft(model, known), dict[ir.Node, Invocation]()
+    draft = Draft(model, known)
+    taken = dict[ir.Node, Invocation]()
     selections = tuple(Selection(draft, t, side, taken, exact=not flexible) for side, t in enumerate(targets))
     fired: list[tuple[Firing, ...]] = []
     for selection in selections:

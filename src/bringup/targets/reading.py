@@ -82,7 +82,8 @@ def _name(section: Section, default: str) -> str:
 
 def _rules(top: Section) -> tuple[Rule, ...]:
     """Only built-in rules: reading a target must never run a stranger's code."""
-    names, known = top.words("rules") if "rules" in top.data else DEFAULT_RULES, [*all_rules(), *families()]
+    names = top.words("rules") if "rules" in top.data else DEFAULT_RULES
+    known = [*all_rules(), *families()]
     for name in names:
         if name.replace("_", "-") not in known:
             message = f"there is no rule {quote(name)}.{suggest(name, known)} See bringup rewrite --list."

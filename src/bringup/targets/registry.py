@@ -1,4 +1,4 @@
-"""Finding targets by name or by file, and reading the patterns that a user adds."""
+"""FuzzFinding targets by name or by file, and reading the patterns that a user adds."""
 
 import os
 import re
@@ -37,7 +37,8 @@ def find_target(spec: TargetSpec) -> Target:
         return spec
     parts = re.fullmatch(r"(?s)(.*?)(?::(\w+=[^/\\]*))?", os.fspath(spec))
     assert parts is not None
-    name, options = parts[1], parse_options(parts[2] or "")
+    name = parts[1]
+    options = parse_options(parts[2] or "")
     runtimes: dict[str, Traversable] = {}
     if name.lower() in builtin_targets():
         runtimes = _runtimes(name.lower())

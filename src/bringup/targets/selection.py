@@ -76,7 +76,8 @@ class Selection:
             del self.taken[node]
 
     def reason(self, node: ir.Node) -> str:
-        miss, level = self._misses.get(node), self._levels.get(node)
+        miss = self._misses.get(node)
+        level = self._levels.get(node)
         if miss is not None:
             why = miss.reason + (f", or feature level {level}" if level else "")
         elif level:
@@ -101,7 +102,8 @@ class Selection:
         roots: dict[str, list[ir.Node]],
         wanted: Collection[ir.Node] | None,
     ) -> list[Invocation]:
-        made, available = [], capability.level <= self.target.level
+        made = []
+        available = capability.level <= self.target.level
         for root in filter(self.is_free, roots.get(capability.pattern.steps[0].op, ())):
             for match in matcher.matches(root):
                 if wanted is not None and not any(node in wanted for node in match.nodes):
@@ -126,7 +128,8 @@ class Selection:
 
     def _blame(self, capability: Capability, miss: Mismatch) -> None:
         """Keep for each node the nearest miss. A large pattern that fails early is a far one."""
-        size, name = len(capability.pattern.steps), quote(capability.pattern.name)
+        size = len(capability.pattern.steps)
+        name = quote(capability.pattern.name)
         miss = replace(miss, progress=miss.progress - size)
         for index, node in enumerate(miss.nodes):
             if node not in self._misses or miss.progress > self._misses[node].progress:

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from bringup.errors import UsageError
-from bringup.results.differences import Difference, Scalar
+from bringup.results.differences import Difference, ErrorMap, Scalar
 from bringup.text import tensor_type
 from bringup.values.arrays import Array, Value, epsilon, in_chunks, is_float, is_text, leaves, widen
 
 _DEFAULT_RTOL = {"float64": 1e-6, "float32": 1e-4, "complex128": 1e-6, "complex64": 1e-4}
 _SCALE_SAMPLES = 1 << 14
+_MAP_ROWS, _MAP_COLUMNS = 32, 64
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Tolerance:
 
     rtol: float | None = None
     atol: float | None = None
-    usual: float | None = None  # If set, the least default `rtol`, whatever the float type.
+    min_rtol: float | None = None  # If set, the least default `rtol`, whatever the float type.
 
     def __post_init__(self) -> None:
         if any(bound is not None and not 0 <= bound < math.inf for bound in (self.rtol, self.atol)):
@@ -34,7 +35,7 @@ class Tolerance:
         if not is_float(expected.dtype):
             return 0.0, 0.0
         by_type = _DEFAULT_RTOL.get(expected.dtype.name) or min(4 * epsilon(expected.dtype), 0.0625)
-        usual = max(self.usual or 0.0, by_type)
+        usual = max(self.min_rtol or 0.0, by_type)
         return (
             usual if self.rtol is None else self.rtol,
             usual * scale_of(expected) if self.atol is None else self.atol,
@@ -83,7 +84,8 @@ def distance(actual: Array, expected: Array) -> Array:
     if is_text(expected.dtype):
         return np.where(actual == expected, 0.0, np.inf)
     with np.errstate(all="ignore"):
-        got, want = widen(actual), widen(expected)
+        got = widen(actual)
+        want = widen(expected)
         error = np.abs(got - want)
         if not is_float(expected.dtype):  # float64 cannot tell large integers apart.
             return np.where(actual == expected, 0.0, np.maximum(error, 1.0))
@@ -100,7 +102,8 @@ def compare_values(name: str, actual: Value, expected: Value, tolerance: Toleran
     """Compare one output. A sequence or a map gives a result for each array in it."""
     if isinstance(expected, np.ndarray) and isinstance(actual, list | tuple):
         return [Difference(name, "wrong-shape", _type(expected), _type(actual))]
-    got, want = dict(leaves(name, actual)), dict(leaves(name, expected))
+    got = dict(leaves(name, actual))
+    want = dict(leaves(name, expected))
     if got.keys() != want.keys():
         return [Difference(name, "wrong-shape", _type(expected), _type(actual))]
     return [_compare_arrays(key, got[key], want[key], tolerance) for key in want]
@@ -133,8 +136,12 @@ def _compare_arrays(name: str, actual: Array, expected: Array, tolerance: Tolera
         return Difference(name, "wrong-shape", *types)
     if not expected.size:
         return Difference(name, None, *types)
-    bounds, wrong, largest, start = tolerance.bounds(expected), 0, 0.0, 0
-    worst, worst_share = 0, -1.0
+    bounds = tolerance.bounds(expected)
+    wrong = 0
+    largest = 0.0
+    start = 0
+    worst = 0
+    worst_share = -1.0
     for got, want in in_chunks(actual, expected):
         with np.errstate(all="ignore"):
             # Most tensors agree by `atol` alone, which takes a tenth of the time to see.
@@ -143,13 +150,16 @@ def _compare_arrays(name: str, actual: Array, expected: Array, tolerance: Tolera
                 at = int(np.argmax(error))
                 share = float(error[at] / allowed_by(bounds, want[at]))
             else:
-                error, allowed = distance(got, want), allowed_by(bounds, want)
+                error = distance(got, want)
+                allowed = allowed_by(bounds, want)
                 wrong += int(np.count_nonzero(error > allowed))
                 at = int(np.argmax(shares := error / np.maximum(allowed, 1e-100)))
                 share = float(shares[at])
         if share > worst_share:
-            worst, worst_share = start + at, share
-        largest, start = max(largest, float(error.max())), start + want.size
+            worst = start + at
+            worst_share = share
+        largest = max(largest, float(error.max()))
+        start = start + want.size
     index = tuple(int(i) for i in np.unravel_index(worst, expected.shape))
     return Difference(
         name,
@@ -168,3 +178,16 @@ def _compare_arrays(name: str, actual: Array, expected: Array, tolerance: Tolera
 def _scalar(element: np.generic) -> Scalar:
     value = element.item()
     return value if isinstance(value, float | int) else str(value)
+
+
+def map_errors(name: str, actual: Array, expected: Array, tolerance: Tolerance) -> ErrorMap:
+    """Fold a tensor into a small grid, with its last axis across. A cell is the share of it that is wrong."""
+    bounds = tolerance.bounds(expected)
+    parts = [distance(got, want) > allowed_by(bounds, want) for got, want in in_chunks(actual, expected)]
+    wrong = np.atleast_2d(np.squeeze(np.concatenate(parts).reshape(expected.shape)))
+    grid = wrong.reshape(-1, wrong.shape[-1]).astype(np.float32)
+    for axis, most in enumerate((_MAP_ROWS, _MAP_COLUMNS)):
+        starts = sorted(set(np.linspace(0, grid.shape[axis], most, endpoint=False).astype(int)))
+        lengths = np.diff(starts, append=grid.shape[axis])
+        grid = np.add.reduceat(grid, starts, axis) / np.expand_dims(lengths, 1 - axis)
+    return ErrorMap(name, expected.shape, int(wrong.sum()), tuple(map(tuple, grid.tolist())))

@@ -89,7 +89,8 @@ def first_step(model: ir.Model, carry: Carry, given: Feeds) -> dict[str, Value]:
     rows, length = (*shape_of(given.get(carry.tokens, next(iter(given.values()), np.zeros(())))), 1, 1)[:2]
     feeds: dict[str, Value] = {}
     for value in real_inputs(model.graph):
-        name, dims = name_of(value), dims_of(value) or ()
+        name = name_of(value)
+        dims = dims_of(value) or ()
         if name in given or value.dtype is None:
             feeds |= {name: given[name]} if name in given else {}
             continue

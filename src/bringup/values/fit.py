@@ -151,7 +151,8 @@ def _as_array(given: Value, declared: ir.Value) -> Array:
 
 def _as_dtype(array: Array, declared: ir.Value, notes: list[str]) -> Array:
     assert declared.dtype is not None
-    name, wanted = quote(declared.name), declared.dtype.numpy()
+    name = quote(declared.name)
+    wanted = declared.dtype.numpy()
     if is_text(wanted) and is_text(array.dtype):
         return _as_strings(array, name)
     if array.dtype.kind == "O":

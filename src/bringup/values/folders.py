@@ -67,7 +67,8 @@ def read_folder(path: Path, names: list[str]) -> Iterator[RawInputs]:
         samples = _from_files(path, found.files, names)
     elif by_input := _named_after(folders, names):
         _refuse_ambiguous(path, by_input, len(folders), names)
-        samples, folders = _from_input_folders(path, by_input), dict.fromkeys(by_input)
+        samples = _from_input_folders(path, by_input)
+        folders = dict.fromkeys(by_input)
     else:
         samples = (_one_sample(folder, names) for folder in folders)
     notes = _skipped([*found.others, *(folder for folder in found.folders if folder not in folders)])

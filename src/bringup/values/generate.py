@@ -70,7 +70,8 @@ class InputGenerator:
                 self._roles[name].kind == "any" and dtype.kind == "i" and np.size(array) <= MAX_SETTING_SIZE
             )
             if is_small and (setting := setting_for(value, np.size(array), self._inferred())):
-                array, how = np.reshape(setting, shapes[name]), f"as the setting {list(setting)}"
+                array = np.reshape(setting, shapes[name])
+                how = f"as the setting {list(setting)}"
             array = np.asarray(array).astype(dtype)
             feeds[name] = [array, array.copy()] if isinstance(value.type, ir.SequenceType) else array
             chosen.append(f"{printable(name)} {tensor_type(dtype, array.shape)} {how}")
@@ -127,7 +128,8 @@ def _role(value: ir.Value, inferred: Callable[[], Mapping[str, Inferred]]) -> _R
 
 def _uses(start: ir.Value) -> Iterator[tuple[ir.Node, int]]:
     """Yield the uses of a value, looking through nodes that only move its elements."""
-    pending, seen = [start], {start}
+    pending = [start]
+    seen = {start}
     while pending:
         for node, index in pending.pop().uses():
             yield node, index
@@ -153,9 +155,11 @@ def _bound(node: ir.Node, index: int, inferred: Mapping[str, Inferred]) -> int |
         depth = constant_of(node.inputs[1])
         return int(depth.numpy().flat[0]) if depth is not None and depth.size else None
     if node.op_type == "EmbedLayerNormalization" and index < 2:
-        table, axis = node.inputs[2 + 2 * index], 0
+        table = node.inputs[2 + 2 * index]
+        axis = 0
     elif index == 1 and node.op_type.startswith(("Gather", "Scatter")):
-        table, axis = node.inputs[0], node.attributes.get_int("axis") or 0
+        table = node.inputs[0]
+        axis = node.attributes.get_int("axis") or 0
     else:
         return None
     entry = inferred.get(name_of(table)) if table is not None else None

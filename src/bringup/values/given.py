@@ -45,7 +45,8 @@ def iter_inputs(
 
     `dims` and `shapes` size raw files, which have no shape. Inputs named in `optional` may be left out.
     """
-    items, names = listed_inputs(inputs), [name_of(value) for value in real_inputs(model.graph)]
+    items = listed_inputs(inputs)
+    names = [name_of(value) for value in real_inputs(model.graph)]
     if not items:
         return
     raw_dims = _dims_given(model, dims or {}, shapes or {})

@@ -65,7 +65,8 @@ def relative_error(expected: Feeds, actual: Feeds) -> float:
     errors = [0.0]
     for want, have in _pairs(expected, actual):
         with np.errstate(all="ignore"):
-            gap, size = norm(have - want), norm(want)
+            gap = norm(have - want)
+            size = norm(want)
         errors.append(0.0 if gap == 0 else gap / size if size and math.isfinite(gap) else math.inf)
     return max(errors)
 
@@ -87,7 +88,8 @@ def sqnr(expected: Feeds, actual: Feeds, _: Feeds) -> float:
 
 def top1(expected: Feeds, actual: Feeds, _: Feeds) -> float:
     """The share of rows whose largest element is in the expected place. Labels must be equal."""
-    scores, got = [1.0], flatten(actual)
+    scores = [1.0]
+    got = flatten(actual)
     for name, want in flatten(measurable(expected)).items():
         if name not in got or got[name].shape != want.shape:
             return math.nan

@@ -29,7 +29,8 @@ def noise_sizes(epsilon: float, rounding: float, terms: int) -> tuple[float, flo
 
 def explains(noisy: Sequence[Value], actual: Value, expected: Value, tolerance: Tolerance) -> bool:
     """Say whether `actual` is as near to `expected` as the noisy runs of the reference are."""
-    want, got = dict(leaves("", expected)), dict(leaves("", actual))
+    want = dict(leaves("", expected))
+    got = dict(leaves("", actual))
     runs = [dict(leaves("", run)) for run in noisy]
     if got.keys() != want.keys():
         return any(run.keys() != want.keys() for run in runs)
@@ -44,10 +45,8 @@ def excused(readings: Sequence[Value], actual: Value, expected: Value, tolerance
     ]
     if len(arrays) <= len(readings) or not all(same_type(one, expected) for one in arrays):
         return actual
-    moved, allowed = (
-        np.max([distance(one, expected) for one in readings], axis=0),
-        tolerance.allowance(expected),
-    )
+    moved = np.max([distance(one, expected) for one in readings], axis=0)
+    allowed = tolerance.allowance(expected)
     with np.errstate(over="ignore"):
         return np.where((moved > allowed) & (distance(actual, expected) <= _MARGIN * moved), expected, actual)
 
@@ -57,15 +56,19 @@ def _explains(runs: Sequence[Array], actual: Array, expected: Array, tolerance: 
     if not same_type(actual, expected):
         # A rounded value can decide a length, but never a dtype or a rank.
         return len(steady) < len(runs) and (actual.dtype, actual.ndim) == (expected.dtype, expected.ndim)
-    bounds, usual, is_beyond = tolerance.bounds(expected), Tolerance().bounds(expected), False
+    bounds = tolerance.bounds(expected)
+    usual = Tolerance().bounds(expected)
+    is_beyond = False
     # Noise flips other elements than the backend does, so the two are also compared as wholes: by their
     # largest step, their total, and how many elements they touch. The first row is the noise's.
     largest, total, touched = np.zeros((3, 2))
     for want, got, *noisy in in_chunks(expected, actual, *steady):
         moved = functools.reduce(np.maximum, (distance(run, want) for run in noisy), np.zeros(want.shape))
-        error, allowed = distance(got, want), allowed_by(bounds, want)
+        error = distance(got, want)
+        allowed = allowed_by(bounds, want)
         with np.errstate(over="ignore"):
-            reach, unit = _MARGIN * moved, allowed_by(usual, want) if is_float(want.dtype) else 1.0
+            reach = _MARGIN * moved
+            unit = allowed_by(usual, want) if is_float(want.dtype) else 1.0
             is_beyond = is_beyond or bool((error > allowed + reach).any())
             finite = np.isfinite(reach)
             both = (np.stack([reach, np.where(error > allowed, error, 0)]) / unit)[:, finite]

@@ -35,7 +35,8 @@ def read_raw(file: RawFile, declared: ir.Value, dims: Dims | None, notes: list[s
             "Give --dim NAME=SIZE for all dynamic dimensions but one, or --shape."
         )
     shape = [dim if isinstance(dim, int) else -1 for dim in dims]
-    elements, is_dynamic = abs(math.prod(shape)), -1 in shape
+    elements = abs(math.prod(shape))
+    is_dynamic = -1 in shape
     try:
         size = file.path.stat().st_size
         fitting = [

@@ -113,7 +113,8 @@ def foreign_kind(path: Path) -> str | None:
 def _read_file(path: Path, may_be_raw: bool) -> Iterator[RawInputs]:
     with path.open("rb") as file:
         head = file.read(64)
-    suffix, is_zip = path.suffix.lower(), head.startswith(b"PK")
+    suffix = path.suffix.lower()
+    is_zip = head.startswith(b"PK")
     if may_be_raw and head and not head.startswith(_NOT_RAW) and not (is_zip and zipfile.is_zipfile(path)):
         yield RawInputs(path.name, {0: RawFile(path)})
     elif head.startswith(b"\x93NUMPY"):

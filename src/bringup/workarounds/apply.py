@@ -5,18 +5,20 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from bringup.backends.abilities import FallsBack
 from bringup.comparison.equivalence import EditCheck, check_equivalence
 from bringup.deployment.variants import is_open
 from bringup.diagnosis.program import GraphProgram
+from bringup.diagnosis.result import Fault
 from bringup.errors import DeviceError, InputError, ModelError, OutOfTimeError, UndecidedError
 from bringup.graph.bodies import outermost
 from bringup.graph.walk import name_of, operations, real_inputs
-from bringup.results.repairs import Change, RejectedRewrite
-from bringup.results.verdicts import Fault
+from bringup.results.rewrites import Change
 from bringup.rules.rule import Rule
 from bringup.values.case import Case
 from bringup.workarounds.candidate import Candidate
 from bringup.workarounds.diagnosing import CandidateDiagnosis
+from bringup.workarounds.result import RejectedRewrite
 from bringup.workarounds.rewrites import Place, Workaround, edited_anywhere, local_rewrites, whole_rewrites
 from bringup.workarounds.samples import ProofSamples
 from bringup.workarounds.setup import Setup
@@ -36,7 +38,9 @@ class _Applied:
 
 class Applier:
     def __init__(self, state: RepairState, rules: Sequence[Rule], samples: ProofSamples) -> None:
-        self._state, self._rules, self._samples = state, rules, samples
+        self._state = state
+        self._rules = rules
+        self._samples = samples
         # What was applied or rejected once. A fault that comes back must get something else.
         self._used: set[Hashable] = set()
         self._history: list[_Applied] = []
@@ -93,10 +97,12 @@ class Applier:
         self, candidate: Candidate, diagnosis: CandidateDiagnosis, fault: Fault
     ) -> tuple[Candidate, list[Place]]:
         """Return the candidate with equivalent nodes at a fault's places, and the places that have none."""
-        pending, left = [fault.nodes, *fault.also_at], []
+        pending = [fault.nodes, *fault.also_at]
+        left = []
         failed: set[Hashable] = set()  # What does not cure one place is not probed at the others.
         while pending:
-            place, better = pending[0], None
+            place = pending[0]
+            better = None
             self._state.announce("Rewriting", sum(map(len, pending)))
             case = self._case(diagnosis, fault, place, candidate.setup)
             for rewrite in self._rewrites(candidate, fault, case, len(pending)):
@@ -123,12 +129,13 @@ class Applier:
         self, candidate: Candidate, diagnosis: CandidateDiagnosis, fault: Fault, places: Sequence[Place]
     ) -> Candidate:
         """Turn off the passes at fault, or hide dynamic shapes, or else put nodes on the reference."""
-        setup, state = candidate.setup, self._state
+        setup = candidate.setup
+        state = self._state
         state.announce("Trying options", sum(map(len, places)))
         case = self._case(diagnosis, fault, places[0], setup)
         options = []
         # PyTorch's backends have switches as coarse as a whole delegate, and a host that may be at fault too.
-        if state.is_pytorch and state.oracle.backend.can("falling_back"):
+        if state.is_pytorch and state.oracle.backend.can(FallsBack):
             moved = self._with_fallback(candidate, diagnosis, fault, places, case)
             if self._cures(fault, case, moved.setup):
                 return moved

@@ -26,7 +26,8 @@ def with_barriers(
 
     A `flat` barrier also hides the value's axes, since a Transpose can be moved through a plain one.
     """
-    made, changed = copy_model(model), set[str]()
+    made = copy_model(model)
+    changed = set[str]()
     facts = Facts(made)
     taken = {name_of(value) for node in nested_nodes(made.graph) for value in node.outputs}
     taken.update(map(name_of, (*made.graph, *made.graph.inputs, *made.graph.initializers.values())))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from bringup.graph.walk import name_of
-from bringup.results.repairs import Change
+from bringup.results.rewrites import Change
 from bringup.workarounds.setup import Setup
 
 

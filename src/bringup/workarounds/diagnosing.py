@@ -9,7 +9,8 @@ from bringup.comparison.outcomes import Outcome
 from bringup.comparison.recording import Recording
 from bringup.diagnosis.diagnoser import Diagnoser
 from bringup.diagnosis.reproducer import Reproducers
-from bringup.results.verdicts import Fault, Progress
+from bringup.diagnosis.result import Fault
+from bringup.results.samples import Progress
 from bringup.workarounds.candidate import Candidate
 from bringup.workarounds.state import RepairState
 
@@ -41,7 +42,9 @@ def diagnose_candidate(
     state: RepairState, candidate: Candidate, outcome: Outcome, reproducers: Reproducers, *, use_cache: bool
 ) -> CandidateDiagnosis:
     """The outcome is taken as it is, so that a hang or a long compile is not paid for twice."""
-    graph, started, is_dense = GraphAnalysis(candidate.model, state.dialect), time.monotonic(), False
+    graph = GraphAnalysis(candidate.model, state.dialect)
+    started = time.monotonic()
+    is_dense = False
 
     def watch(progress: Progress) -> None:
         state.on_progress(replace(progress, faults=len(state.faults) + progress.faults))
@@ -55,11 +58,13 @@ def diagnose_candidate(
     except _DenseError:
         is_dense = True
     finally:
-        findings, known = diagnoser.findings, {fault.nodes for fault in state.faults}
+        findings = diagnoser.findings
+        known = {fault.nodes for fault in state.faults}
         state.faults.extend(fault for fault in findings.faults.values() if fault.nodes not in known)
     assert diagnoser.recording is not None
     only_drifts = not (findings.faults or findings.doubts)
-    faults, doubts = tuple(findings.faults.values()), tuple(findings.doubts)
+    faults = tuple(findings.faults.values())
+    doubts = tuple(findings.doubts)
     return CandidateDiagnosis(
         diagnoser.recording, faults, doubts, only_drifts, is_dense, diagnoser.inner_recordings
     )

@@ -32,7 +32,8 @@ def by_regions(
 
     unusable = program.random | program.numbers({*lost, *candidate.setup.fallback_nodes})
     runs = groupby(sorted(program.live), unusable.__contains__)
-    pending, kept = [list(run) for is_unusable, run in runs if not is_unusable], list[int]()
+    pending = [list(run) for is_unusable, run in runs if not is_unusable]
+    kept = list[int]()
     # A split model is compiled for each shape, so that is how its parts are tried.
     setup = replace(candidate.setup, each_shape=True)
     for _ in range(_MOST_PROBES):

@@ -1,6 +1,7 @@
 """The output folder of `repair`: what may be replaced in it, and writing the result."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from bringup.graph.load import load, revalidate
 from bringup.graph.save import MAX_INLINE_BYTES, data_path_of, save, weight_bytes
 from bringup.graph.walk import nested_nodes, tensors
 from bringup.output import OutputFolder, draft_folder, write_text
+from bringup.report.json import write_report
 from bringup.workarounds.candidate import Candidate
+from bringup.workarounds.result import Repair
 from bringup.workarounds.setup import Setup
 from bringup.workarounds.stored import (
     FOLDER,
@@ -102,3 +105,16 @@ def _settings(node: ir.Node) -> list[str]:
         if one.type.name.removesuffix("S") in ("INT", "FLOAT", "STRING")
     )
     return sorted(f"{one.name}={one.value}" for one in plain)
+
+
+def finish_repair(folder: OutputFolder, result: Repair, template: str) -> Repair:
+    """A repair that ran out of time has nothing to replace the last good model with, so that stays."""
+    earlier = [name for name in (PLAIN, FOLDER) if (folder.path / name).exists()]
+    keeps_earlier = bool(earlier) and result.result is None and not result.finished
+    if keeps_earlier:
+        result = replace(
+            result, notes=(f"{earlier[0]} in this folder is from an earlier run.", *result.notes)
+        )
+    write_report(folder.path, result, template)
+    (folder.clear_listed if keeps_earlier else folder.clear)()
+    return result

@@ -12,7 +12,7 @@ from bringup.comparison.samples import Sample
 from bringup.diagnosis.program import GraphProgram
 from bringup.graph.emit import Change, NodeList
 from bringup.graph.switches import with_switched_changes
-from bringup.precision.effects import Meter, effects_of
+from bringup.precision.effects import EffectMeter, effects_of
 from bringup.precision.ladder import RemedyStep, cheapest
 from bringup.search.ranking import harm_of
 from bringup.values.arrays import Array
@@ -60,7 +60,8 @@ def _effects(oracle: Oracle, program: GraphProgram, sample: Sample, multiply_add
     changes: list[tuple[str, Change]] = []
     switches: dict[int, list[int]] = {}
     for name, actual in (oracle.outputs(case) or {}).items():
-        number, expected = program.writer(name), case.expected[name]
+        number = program.writer(name)
+        expected = case.expected[name]
         is_array = isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray)
         if (
             number is not None
@@ -70,8 +71,9 @@ def _effects(oracle: Oracle, program: GraphProgram, sample: Sample, multiply_add
         ):
             switches.setdefault(number, []).append(len(changes))
             changes.append((name, partial(_constant, actual)))
-    numbers, model = sorted(switches), with_switched_changes(program.graph.model, changes)
-    with Meter(oracle.reference, [sample]).of(model, len(changes)) as measure:
+    numbers = sorted(switches)
+    model = with_switched_changes(program.graph.model, changes)
+    with EffectMeter(oracle.reference, [sample]).of(model, len(changes)) as measure:
         found = effects_of([switches[number] for number in numbers], measure, multiply_adds)
     return {
         numbers[at]: harm_of(effect.error) ** 2 / len(group)

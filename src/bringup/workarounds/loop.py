@@ -4,18 +4,18 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from bringup.backends.abilities import FallsBack, Reports
 from bringup.comparison.compare import Side
 from bringup.comparison.outcomes import Comparison, Outcome, Summary
 from bringup.comparison.outputs import is_swamped
 from bringup.comparison.samples import Sample
 from bringup.diagnosis.controls import calibrate
 from bringup.diagnosis.reproducer import Reproducers
+from bringup.diagnosis.result import Fault
 from bringup.errors import UndecidedError
 from bringup.graph.bodies import outermost
 from bringup.graph.walk import name_of, opset_of
 from bringup.output import OutputFolder
-from bringup.results.repairs import Proof, Workload
-from bringup.results.verdicts import Fault
 from bringup.rules.rule import Rule
 from bringup.text import without_paths
 from bringup.workarounds.apply import Applier
@@ -25,6 +25,7 @@ from bringup.workarounds.fallback import by_regions
 from bringup.workarounds.folder import folder_of_round
 from bringup.workarounds.full_precision import at_full_precision
 from bringup.workarounds.proof import Prover
+from bringup.workarounds.result import Proof, Workload
 from bringup.workarounds.rewrites import USUAL_OPSET, Place, Workaround, to_inlined, to_opset
 from bringup.workarounds.samples import ProofSamples
 from bringup.workarounds.state import RepairState
@@ -57,7 +58,7 @@ class DisputedError(Exception):
 
 
 @dataclass(frozen=True)
-class Proved:
+class ProvedCandidate:
     candidate: Candidate
     proof: Proof
     comparison: Comparison
@@ -76,9 +77,10 @@ class RepairRequest:
 
 def repair_model(
     state: RepairState, samples: ProofSamples, request: RepairRequest
-) -> tuple[Proved, Workload]:
+) -> tuple[ProvedCandidate, Workload]:
     """Return a candidate that passed its proof, with what it leaves on the backend. Raises StuckError."""
-    original, first = Candidate(state.oracle.graph.model), samples.own[0]
+    original = Candidate(state.oracle.graph.model)
+    first = samples.own[0]
     state.announce("Checking", len(state.oracle.graph.nodes))
     samples.draw()
     # A hang costs a whole time limit, so one sample is tried before the rest.
@@ -90,27 +92,30 @@ def repair_model(
         samples.add_like(first)
     proved = _RepairLoop(state, samples, request).run(original, failing[0] if failing else None)
     workload = workload_of(state, proved.candidate, first, proved.comparison.run_seconds)
-    rtol = Prover(state).tolerance.usual
+    rtol = Prover(state).tolerance.min_rtol
     state.notes[:0] = caveats(proved.candidate, proved.proof, workload, rtol, bool(first.case.feeds))
     return proved, workload
 
 
 class _RepairLoop:
     def __init__(self, state: RepairState, samples: ProofSamples, request: RepairRequest) -> None:
-        self._state, self._samples, self._request = state, samples, request
-        self._prover, self._applier = Prover(state), Applier(state, request.rules, samples)
+        self._state = state
+        self._samples = samples
+        self._request = request
+        self._prover = Prover(state)
+        self._applier = Applier(state, request.rules, samples)
         self._diagnoses = 0
         self._goes_by_regions = False  # Faults were too many to find, so none is looked for any more.
         self._for_precision: set[str] = set()  # The nodes that fall back for precision's sake.
         self._only_drifting: Candidate | None = None  # A diagnosis found no fault under its drift.
 
-    def run(self, candidate: Candidate, failing: Outcome | None) -> Proved:
+    def run(self, candidate: Candidate, failing: Outcome | None) -> ProvedCandidate:
         if failing:
             candidate = (
                 self._modernised(candidate, failing) or self._improved(candidate, failing) or candidate
             )
         for _ in range(_MOST_ROUNDS):
-            if isinstance(result := self._prove(candidate), Proved):
+            if isinstance(result := self._prove(candidate), ProvedCandidate):
                 return result
             candidate = result
         raise StuckError(f"Faults were still turning up after {_MOST_ROUNDS} rounds of repair.")
@@ -119,9 +124,10 @@ class _RepairLoop:
         """What suits low precision depends on the sizes of the values, so there they must be the user's."""
         return self._samples.typical() if self._state.is_low_precision else list(self._samples.all)
 
-    def _prove(self, candidate: Candidate) -> Proved | Candidate:
+    def _prove(self, candidate: Candidate) -> ProvedCandidate | Candidate:
         """Return the proof of a candidate, or else a better one."""
-        samples, prover = self._proof_samples(), self._prover
+        samples = self._proof_samples()
+        prover = self._prover
         outcomes: dict[Sample, Outcome] = {}
         seconds = None
         while pending := [sample for sample in samples if sample not in outcomes]:
@@ -137,7 +143,8 @@ class _RepairLoop:
                 # Only what a proof runs can be diagnosed, so the next one runs the model that way.
                 return replace(candidate, setup=replace(candidate.setup, each_shape=True))
             seconds = min(filter(None, (seconds, by_shape.run_seconds)), default=None)
-        metric, later = self._state.policy.metric, list[Summary]()
+        metric = self._state.policy.metric
+        later = list[Summary]()
         has_threshold = metric is not None and metric.at_least is not None
         drifting = 0 if has_threshold else sum(map(prover.fails_check, outcomes.values()))
         worst: Outcome | None = None
@@ -171,7 +178,9 @@ class _RepairLoop:
             )
         fresh = sum(sample not in self._samples.used for sample in samples) + len(later)
         sizes = len({tuple(result.shapes.values()) for result in whole.results})
-        return Proved(candidate, Proof(len(whole.results), fresh, sizes, drifting, whole.max_error), whole)
+        return ProvedCandidate(
+            candidate, Proof(len(whole.results), fresh, sizes, drifting, whole.max_error), whole
+        )
 
     def _unless_drift(self, candidate: Candidate, outcome: Outcome) -> Candidate | None:
         """Return a better candidate for a failing sample, or None if this one only drifts on it."""
@@ -185,7 +194,8 @@ class _RepairLoop:
 
     def _modernised(self, candidate: Candidate, outcome: Outcome) -> Candidate | None:
         """An old opset tends to fail in many places, and one conversion is cheaper than finding them."""
-        failure, is_old = outcome.failure, (opset_of(candidate.model) or _OLD_OPSET) < _OLD_OPSET
+        failure = outcome.failure
+        is_old = (opset_of(candidate.model) or _OLD_OPSET) < _OLD_OPSET
         if not is_old or failure is None or failure.is_silent or failure.kind == "hang":
             return None
         self._state.announce("Converting the opset", len(self._state.oracle.graph.nodes))
@@ -212,7 +222,7 @@ class _RepairLoop:
         if candidate.changes and departure(candidate.model):
             return self._applier.retract(departure) or candidate
         may_be_precision = self._state.is_low_precision and bool(outcome.actual)
-        if may_be_precision and self._state.oracle.backend.has_report:  # A simulator has no faults to find.
+        if may_be_precision and self._state.oracle.backend.can(Reports):  # A simulator has no faults to find.
             return self._more_precise(candidate, outcome)
         if self._goes_by_regions and not may_be_precision:
             return None if self._prover.is_drift(outcome) else self._by_regions(candidate, outcome, ())
@@ -240,7 +250,8 @@ class _RepairLoop:
             raise DisputedError(nodes)
 
     def _worked_around(self, before: Candidate, outcome: Outcome, diagnosis: CandidateDiagnosis) -> Candidate:
-        applier, candidate = self._applier, before
+        applier = self._applier
+        candidate = before
         calls = {
             name_of(node) for node in before.model.graph if node.op_identifier() in before.model.functions
         }
@@ -277,7 +288,7 @@ class _RepairLoop:
         return self._applier.adopt(candidate, self._request.fixing) if self._request.fixing else None
 
     def _by_regions(self, candidate: Candidate, outcome: Outcome, lost: Collection[str]) -> Candidate:
-        if self._state.is_pytorch and not self._state.oracle.backend.can("falling_back"):
+        if self._state.is_pytorch and not self._state.oracle.backend.can(FallsBack):
             raise StuckError("The failure is pinned on no call, and this backend has no fallback.", outcome)
         self._goes_by_regions = True
         if (better := by_regions(self._state, candidate, outcome.sample, lost)) is None:

@@ -6,6 +6,7 @@ from string import Template
 
 import onnx_ir as ir
 
+from bringup.backends.abilities import Saves
 from bringup.comparison.runner import RunOptions
 from bringup.formats.opened import Original
 from bringup.formats.registry import open_model
@@ -85,10 +86,11 @@ def write_program(
         for outcome in prover.compare(saved, samples.all).failing:
             if not prover.is_drift(outcome):
                 raise StuckError("The repair works, but no longer once it is saved as a .pt2 file.", outcome)
-        backend, runner = state.backend_for(setup), state.oracle.runner
+        backend = state.backend_for(setup)
+        runner = state.oracle.runner
         write_text(draft / "use.py", _SCRIPT.substitute(backend=backend.script(), program=PROGRAM))
         if (
-            backend.can_save
+            backend.can(Saves)
             and runner.call(calls.save, saved.model, draft, options=RunOptions(backend)) is None
         ):
             state.notes.append(f"{backend.name} did not write its own file. use.py makes it in memory.")

@@ -31,17 +31,19 @@ class Prover:
     def tolerance(self) -> Tolerance:
         settings = self.state.oracle.settings
         if settings.rounding and settings.tolerance == Tolerance():
-            return Tolerance(usual=min(MOST_STEPS * settings.rounding, LOOSEST))
+            return Tolerance(min_rtol=min(MOST_STEPS * settings.rounding, LOOSEST))
         return settings.tolerance
 
     def compare(self, candidate: Candidate, samples: Sequence[Sample]) -> Comparison:
         """Run a candidate as `check` would. It may stop at a failure, and leave some samples untried."""
-        setup, jobs = candidate.setup, self.state.oracle.runner.jobs
+        setup = candidate.setup
+        jobs = self.state.oracle.runner.jobs
         groups: dict[object, list[Sample]] = defaultdict(list)
         for sample in samples:  # A split model is compiled for each size, so those can run side by side.
             groups[sample.sizes if setup.each_shape or setup.fallback_nodes else None].append(sample)
         run = partial(self._compare, candidate.model, self.state.oracle_for(setup).settings.variant)
-        pending, done = list(groups.values()), list[Comparison]()
+        pending = list(groups.values())
+        done = list[Comparison]()
         while pending and not any(comparison.failing for comparison in done):
             done += in_parallel(run, pending[:jobs], jobs)
             del pending[:jobs]

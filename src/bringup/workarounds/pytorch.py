@@ -34,7 +34,8 @@ def decompositions(op: str | None = None) -> Iterator[Workaround]:
 
 
 def _decomposed(op: str | None, depth: int, model: ir.Model, places: Sequence[Place]) -> Edited | None:
-    made, names = copy_model(model), {name for place in places for name in place}
+    made = copy_model(model)
+    names = {name for place in places for name in place}
     chosen = [node for node in made.graph if node.name in names and op in (None, node.op_type)]
     changed = {name_of(node) for node in chosen if decompose(made, node, depth, DECOMPOSE)}
     return (made, changed) if changed else None
@@ -43,7 +44,8 @@ def _decomposed(op: str | None, depth: int, model: ir.Model, places: Sequence[Pl
 def _with_barriers(
     edges: Collection[Edge], flat: bool, model: ir.Model, places: Sequence[Place]
 ) -> Edited | None:
-    made, changed = copy_model(model), set[str]()
+    made = copy_model(model)
+    changed = set[str]()
     for reader, index in edges_inside(made, places, edges):
         if add_barrier(made, reader, index, flat, BARRIER):
             changed.add(name_of(reader))

@@ -13,7 +13,8 @@ _OTHER_SIZES = 3
 class ProofSamples:
     def __init__(self, source: SampleSource, own: Sequence[Sample], later: Batches | None, seed: int) -> None:
         self.later = later  # The rest of the user's data set, which is not held.
-        self.own, self.all = list(own), list(own)
+        self.own = list(own)
+        self.all = list(own)
         self.used = set(own)  # Those that a repair was fitted to, which are fresh no more.
         self._source = source
         self._seeds = itertools.count(seed + 1_000_003)  # Past any that made the user's own samples.

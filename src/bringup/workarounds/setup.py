@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from bringup.backends.abilities import FallsBack, Switches
 from bringup.backends.base import Backend
 from bringup.deployment.split import Split
 
@@ -14,9 +15,9 @@ class Setup:
 
     def backend(self, host: Backend, reference: Backend) -> Backend:
         if self.disabled:
-            host = host.without(self.disabled)
+            host = host.ability(Switches).without(self.disabled)
         if host.takes == "fx":
-            return host.falling_back(self.fallback_nodes) if self.fallback_nodes else host
+            return host.ability(FallsBack).falling_back(self.fallback_nodes) if self.fallback_nodes else host
         if self.fallback_nodes or self.each_shape:
             return Split(host, nodes=dict.fromkeys(self.fallback_nodes, reference))
         return host

@@ -12,11 +12,12 @@ from bringup.comparison.oracle import Oracle
 from bringup.comparison.recording import record
 from bringup.comparison.samples import Sample
 from bringup.diagnosis.program import GraphProgram
+from bringup.diagnosis.result import Fault
 from bringup.formats.dialect import Dialect
-from bringup.results.repairs import RejectedRewrite
-from bringup.results.verdicts import Fault, Progress
+from bringup.results.samples import Progress
 from bringup.search.failure import is_fault
 from bringup.values.case import Case
+from bringup.workarounds.result import RejectedRewrite
 from bringup.workarounds.setup import Setup
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bringup.backends.base import Backend
-from bringup.backends.registry import BackendSpec, parse_options
+from bringup.backends.registry import BUILT_IN, BackendSpec, parse_options
 from bringup.errors import BackendError, ModelError, UsageError
 from bringup.output import file_digest, user_cache
 from bringup.text import quote
@@ -26,7 +26,6 @@ FOLDER = "repaired"  # Its name in the output folder of `repair`.
 Opener = Callable[[BackendSpec], Backend]
 
 _KEYS = {"backend": str, "reference": str, "disabled": list, "each_shape": bool, "fallback_nodes": list}
-_BUILT_IN = ("ort", "reference", "tvm", "iree", "openvino", "qnn", "tract", "opencv", "sim")
 # Other options can name a program or a file of code: `python=`, or a linker.
 _HARMLESS = frozenset(
     "level disable threads provider opset device precision target triple cpu soc fallback".split()
@@ -36,10 +35,12 @@ _HARMLESS = frozenset(
 def is_harmless(spec: str) -> bool:
     """Say whether a backend, as a stranger's file names it, runs nothing but a built-in compiler."""
     name, _, settings = spec.partition(":")
-    if name not in _BUILT_IN or "@" in spec:  # That would name a device.
+    if "@" in spec:  # That would name a device.
         return False
     if name == "sim":  # A target's file is only data.
         return True
+    if name not in BUILT_IN or BUILT_IN[name].load().takes != "onnx":  # PyTorch's models hold pickles.
+        return False
     try:
         options = parse_options(settings)
     except BackendError:

@@ -3,9 +3,9 @@
 from bringup.comparison.recording import work_of
 from bringup.comparison.samples import Sample
 from bringup.graph.load import notes_of
-from bringup.results.repairs import Proof, Workload
 from bringup.text import count
 from bringup.workarounds.candidate import Candidate
+from bringup.workarounds.result import Proof, Workload
 from bringup.workarounds.rewrites import FIX_DIMS
 from bringup.workarounds.state import RepairState
 

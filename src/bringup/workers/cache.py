@@ -43,7 +43,8 @@ def digest_of(tensor: Any) -> bytes:
     """Hash an onnx-ir tensor. One in external data is streamed, so that it takes no memory."""
     if not hasattr(tensor, "location"):
         return hashlib.sha256(tensor.tobytes()).digest()
-    digest, left = hashlib.sha256(), tensor.nbytes
+    digest = hashlib.sha256()
+    left = tensor.nbytes
     with open(tensor.path, "rb") as file:
         file.seek(tensor.offset or 0)
         while chunk := file.read(min(left, 1 << 22)):
@@ -130,7 +131,8 @@ class Cache:
         """Remove the entries that were used longest ago, and drafts of killed runs, down to the limit."""
         if not self._written:
             return
-        self._written, found = 0, []
+        self._written = 0
+        found = []
         with suppress(OSError):
             for file in os.scandir(self._folder):
                 with suppress(OSError):

@@ -7,9 +7,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.assignment import Assignment
-from bringup.backends.base import Backend, Details
-from bringup.backends.kernels import KernelTime
+from bringup.backends.abilities import (
+    Assignment,
+    Assigns,
+    Details,
+    HasOwnForm,
+    KernelTime,
+    NamesFailingPass,
+    Reports,
+    Saves,
+    Switches,
+    TimesKernels,
+)
+from bringup.backends.base import Backend
 from bringup.workers.steps import StepPlan, StepsRun, steps_on
 
 _LEAST_RUNS, _MOST_RUNS = 5, 500
@@ -17,7 +27,10 @@ _RUN_SECONDS = 0.5
 
 
 def run_main(_: Backend, script: Path) -> Any:
-    return runpy.run_path(str(script))["main"]()
+    try:
+        return runpy.run_path(str(script))["main"]()
+    except SystemExit as stop:  # The script could not run. A lost device, say, must end the job as such.
+        raise stop.__cause__ or stop from None
 
 
 def preload(backend: Backend) -> None:
@@ -25,19 +38,19 @@ def preload(backend: Backend) -> None:
 
 
 def switches(backend: Backend, path: Path) -> list[str]:
-    return backend.switches(path)
+    return backend.ability(Switches).switches(path)
 
 
 def failing_pass(backend: Backend, path: Path) -> str:
-    return backend.failing_pass(path)
+    return backend.ability(NamesFailingPass).failing_pass(path)
 
 
 def own_form(backend: Backend, path: Path) -> Mapping[str, str | bytes]:
-    return backend.own_form(path)
+    return backend.ability(HasOwnForm).own_form(path)
 
 
 def report(backend: Backend, path: Path, feeds: Mapping[str, Any]) -> Any:
-    return backend.report(path, feeds)
+    return backend.ability(Reports).report(path, feeds)
 
 
 def steady_outputs(
@@ -49,8 +62,10 @@ def steady_outputs(
     """
     from bringup.values.compare import EXACTLY, agree
 
-    runner, start = backend.compile(path), time.monotonic()
-    first, steady = copy.deepcopy(list(runner(feeds))), list(places)
+    runner = backend.compile(path)
+    start = time.monotonic()
+    first = copy.deepcopy(list(runner(feeds)))
+    steady = list(places)
     for run in range(_MOST_RUNS):
         if not steady or (run >= _LEAST_RUNS and time.monotonic() - start > _RUN_SECONDS):
             break
@@ -60,15 +75,15 @@ def steady_outputs(
 
 
 def assign(backend: Backend, path: Path) -> Assignment:
-    return backend.assign(path)
+    return backend.ability(Assigns).assign(path)
 
 
 def kernel_times(backend: Backend, path: Path, feeds: Mapping[str, Any], runs: int) -> list[KernelTime]:
-    return backend.kernel_times(path, feeds, runs)
+    return backend.ability(TimesKernels).kernel_times(path, feeds, runs)
 
 
 def save(backend: Backend, path: Path, folder: Path) -> Details:
-    return backend.save(path, folder, False)
+    return backend.ability(Saves).save(path, folder, False)
 
 
 def run_steps(backend: Backend, path: Path, feeds: Mapping[str, Any], plan: StepPlan) -> StepsRun:

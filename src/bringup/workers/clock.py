@@ -8,7 +8,7 @@ from bringup.workers import system
 
 
 @dataclass(eq=False)
-class Patience:
+class AdjustableTimeout:
     """A time limit that another thread may lower while a worker is at work."""
 
     seconds: float = math.inf
@@ -20,8 +20,9 @@ class Clock:
     Sleeping counts in full, so a deadlock still runs out of time; and so does running on several cores.
     """
 
-    def __init__(self, pid: int | None = None, patience: Patience | None = None) -> None:
-        self.lost, self.patience = 0.0, patience or Patience()
+    def __init__(self, pid: int | None = None, patience: AdjustableTimeout | None = None) -> None:
+        self.lost = 0.0
+        self.patience = patience or AdjustableTimeout()
         self._pid = pid
         self._started = self._looked = time.monotonic()
         self._cpu: float | None = None  # Not read before the first look, so that quick requests cost nothing.
@@ -30,11 +31,13 @@ class Clock:
         """Call this often: what the processes are doing now stands for the time since the last look."""
         if self._pid is None:
             return
-        now, (cpu, is_runnable) = time.monotonic(), system.activity(self._pid)
+        now = time.monotonic()
+        (cpu, is_runnable) = system.activity(self._pid)
         # The sum falls if a process leaves the tree, and then says nothing.
         if is_runnable and self._cpu is not None and cpu >= self._cpu:
             self.lost += max(0.0, now - self._looked - (cpu - self._cpu))
-        self._looked, self._cpu = now, cpu
+        self._looked = now
+        self._cpu = cpu
 
     @property
     def seconds(self) -> float:

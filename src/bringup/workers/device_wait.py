@@ -22,7 +22,8 @@ _current = _Waits()
 
 def start_request(tell: Callable[[DeviceWait], None], timeout: float) -> None:
     """Start on a request that has `timeout` seconds."""
-    _current.tell, _current.timeout = tell, timeout
+    _current.tell = tell
+    _current.timeout = timeout
 
 
 def device_seconds() -> float:

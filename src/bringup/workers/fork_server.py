@@ -14,7 +14,10 @@ from bringup.workers.launchers import LaterJob, WorkerPlan, search_path
 
 class ForkServer:
     def __init__(self, plan: WorkerPlan) -> None:
-        self._plan, self._log, self._lock, self._is_ready = plan, plan.new_log(), threading.Lock(), False
+        self._plan = plan
+        self._log = plan.new_log()
+        self._lock = threading.Lock()
+        self._is_ready = False
         self._server: posix.Process
         if plan.may_fork:
             from bringup.workers.server import main

@@ -65,7 +65,9 @@ class KeptServer:
     """One pool's use of a server that stays. Closing it ends only that pool's workers."""
 
     def __init__(self, plan: WorkerPlan) -> None:
-        self._plan, self._lock, self._is_closed = plan, threading.RLock(), False
+        self._plan = plan
+        self._lock = threading.RLock()
+        self._is_closed = False
         self._pids: set[int] = set()
         self._server = _borrow(plan)
 

@@ -14,7 +14,7 @@ import cloudpickle
 
 from bringup.backends.base import Backend
 from bringup.errors import Kind, RunError
-from bringup.results.profiles import Timing
+from bringup.results.timing import Timing
 from bringup.text import printable, shorten
 from bringup.workers.timing import Repeats
 
@@ -119,6 +119,7 @@ def receive(connection: Connection) -> Any:
 
 def answer_of(reply: Reply, backend: str) -> Any:
     if reply.failure:
-        kind, why = reply.failure.kind, shorten(printable(reply.failure.message), 600)
+        kind = reply.failure.kind
+        why = shorten(printable(reply.failure.message), 600)
         raise RunError(f"The backend {backend} failed ({kind}): {why}", kind)
     return reply.results[0]

@@ -17,7 +17,7 @@ import cloudpickle
 from bringup.backends.base import NO_TELEMETRY, Backend
 from bringup.errors import BackendError, DeviceError, OutOfTimeError, SetupError, UsageError
 from bringup.workers import system
-from bringup.workers.clock import Clock, Patience
+from bringup.workers.clock import AdjustableTimeout, Clock
 from bringup.workers.fork_server import ForkServer
 from bringup.workers.kept_servers import KeptServer, is_keeping_servers
 from bringup.workers.launchers import Launcher, WorkerPlan, with_temporary_folder
@@ -79,7 +79,7 @@ class Pool:
         *,
         fresh: bool = False,
         by_cpu: bool = False,
-        patience: Patience | None = None,
+        patience: AdjustableTimeout | None = None,
     ) -> Reply:
         """Answer a request within `timeout` seconds; with `fresh`, in a process that has done nothing yet.
 
@@ -89,9 +89,11 @@ class Pool:
         if time.monotonic() >= self._deadline:
             raise OutOfTimeError("The budget is spent.")
         with awaiting(self._name):
-            return self._call(request, timeout, fresh, by_cpu, patience or Patience())
+            return self._call(request, timeout, fresh, by_cpu, patience or AdjustableTimeout())
 
-    def _call(self, request: Request, timeout: float, fresh: bool, by_cpu: bool, patience: Patience) -> Reply:
+    def _call(
+        self, request: Request, timeout: float, fresh: bool, by_cpu: bool, patience: AdjustableTimeout
+    ) -> Reply:
         worker = self._take(fresh)
         clock = Clock(worker.pid if by_cpu else None, patience)
         try:

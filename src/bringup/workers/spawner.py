@@ -29,7 +29,9 @@ class _Spawned:
 
 class Spawner:
     def __init__(self, plan: WorkerPlan, memory: int) -> None:
-        self._plan, self._lock, self._is_closed = plan, threading.Lock(), False
+        self._plan = plan
+        self._lock = threading.Lock()
+        self._is_closed = False
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._first = [self._spawn(memory)]  # It imports the backend while the caller goes on.
 
@@ -70,8 +72,11 @@ class Spawner:
                     self.end(pid)
 
     def _spawn(self, memory: int) -> _Spawned:
-        plan, log, key = self._plan, self._plan.new_log(), secrets.token_bytes(32)
-        channel, (ours, theirs) = Future[Connection](), Pipe()
+        plan = self._plan
+        log = self._plan.new_log()
+        key = secrets.token_bytes(32)
+        channel = Future[Connection]()
+        (ours, theirs) = Pipe()
         # Windows passes no descriptors on, so there the worker connects to a named pipe. Elsewhere that would
         # be a socket's file, which has a short limit on its path and stays if this process is killed.
         listener = Listener(authkey=key) if os.name == "nt" else None

@@ -31,7 +31,8 @@ class StepsRun:
 
 
 def steps_on(runner: Runner, feeds: Mapping[str, Any], plan: StepPlan) -> StepsRun:
-    carry, done = plan.carry, StepsRun()
+    carry = plan.carry
+    done = StepsRun()
     state = set(carry.state.values())
     for step in range(plan.steps):
         try:

@@ -100,7 +100,9 @@ def processor() -> str:
 
 def activity(pid: int) -> tuple[float, bool]:
     """Return the CPU seconds of a process and all that it started, and whether one of them wants a CPU."""
-    ticks, is_runnable, pending = 0, False, [str(pid)]
+    ticks = 0
+    is_runnable = False
+    pending = [str(pid)]
 
     def fields(folder: Path) -> list[str]:
         return (folder / "stat").read_text(errors="replace").rpartition(")")[2].split()

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bringup.results.profiles import Timing
+from bringup.results.timing import Timing
 
 _MOST_RUNS = 2000
 
@@ -19,14 +19,16 @@ class Repeats:
     most: float
 
 
-CAREFUL = Repeats(1.0, 5, 20.0)
+CAREFUL_TIMING = Repeats(1.0, 5, 20.0)
 BRIEF = Repeats(0.1, 3, 5.0)
-GLANCE = Repeats(0.005, 3, 1.0)  # For a time that is recorded in passing.
+QUICK_TIMING = Repeats(0.005, 3, 1.0)  # For a time that is recorded in passing.
 
 
 def time_runs(run: Callable[[], object], first_seconds: float, repeats: Repeats) -> Timing:
     """The caller has made the first run, which is cold. It stands in only if another would take too long."""
-    times, spent, last = list[float](), 0.0, first_seconds
+    times = list[float]()
+    spent = 0.0
+    last = first_seconds
     while len(times) < _MOST_RUNS and spent + last <= repeats.most:
         if len(times) >= repeats.least and spent >= repeats.seconds:
             break

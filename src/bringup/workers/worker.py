@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy  # noqa: F401  # Every worker needs it.
 
+from bringup.backends.abilities import CompilesInStages
 from bringup.backends.base import Backend, Explanation, Runner, prepare_backend
 from bringup.errors import SetupError
 from bringup.values.second_run import earlier_inputs
@@ -107,7 +108,7 @@ def _run(backend: Backend, request: Run, kept: dict[Path | bytes, Runner]) -> Re
     if request.stop_after:
         os.environ[_NO_SYMBOLS] = "1"
     if request.stop_after not in ("", COMPILE):
-        backend.compile_to(request.path, request.stop_after)
+        backend.ability(CompilesInStages).compile_to(request.path, request.stop_after)
         return Reply()
     start = time.perf_counter()
     runner = kept.pop(key, None) or backend.compile(request.path)
@@ -115,9 +116,13 @@ def _run(backend: Backend, request: Run, kept: dict[Path | bytes, Runner]) -> Re
         kept[key] = runner
         if len(kept) > _MAX_KEPT:
             del kept[next(iter(kept))]
-    compile_seconds, run_seconds, results = time.perf_counter() - start, None, list[Any]()
+    compile_seconds = time.perf_counter() - start
+    run_seconds = None
+    results = list[Any]()
     # A backend may write to its inputs, and may reuse its output buffers in the next run.
-    several, again, timing = len(request.feeds) > 1 or request.again or request.repeats, None, None
+    several = len(request.feeds) > 1 or request.again or request.repeats
+    again = None
+    timing = None
     try:
         for feeds in request.feeds:
             own = copy.deepcopy(feeds) if several else feeds

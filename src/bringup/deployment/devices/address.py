@@ -45,7 +45,8 @@ def parse_device(text: str) -> Device:
         raise refuse("is of no known kind")
     # `hostname` would lower the case, and ssh's aliases keep it.
     host = re.sub(r":\d*$", "", url.netloc.rpartition("@")[2]).strip("[]")
-    user, key = unquote(url.username or ""), unquote(url.path.strip("/"))
+    user = unquote(url.username or "")
+    key = unquote(url.path.strip("/"))
     # Neither may pass for an option of ssh's.
     if not re.fullmatch(r"[\w:][\w.:%-]*", host) or not re.fullmatch(r"(\w[\w.@\\-]*)?", user):
         raise refuse("has a bad host or user")

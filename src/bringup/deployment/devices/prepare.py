@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from bringup.backends.base import DeviceRuntime
+from bringup.backends.abilities import DeviceRuntime
 from bringup.backends.machines import Machine
 from bringup.backends.tvm import Tvm
 from bringup.deployment.devices.address import Device
 from bringup.deployment.devices.programs import install_runtime, shell_of
 from bringup.deployment.devices.rpc import greet
 from bringup.deployment.devices.runtimes import is_prepared, prepare_runtime, runtime_folder, runtime_versions
-from bringup.results.deployment import PreparedRuntime
+from bringup.deployment.result import PreparedRuntime
 
 
 def prepare_runtimes(
@@ -19,7 +19,8 @@ def prepare_runtimes(
         Tvm().preload()
         greet(device)
         return None, ()
-    machine, prepared = shell_of(device).machine, []
+    machine = shell_of(device).machine
+    prepared = []
     for runtime in runtimes:
         if fetched := not is_prepared(runtime, machine):
             prepare_runtime(runtime, machine)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import ml_dtypes  # noqa: F401  # It teaches numpy the names of its types.
 import numpy as np
 
-from bringup.backends.base import Details, DeviceRuntime
+from bringup.backends.abilities import Details, DeviceRuntime
 from bringup.deployment.devices.address import ATTEMPTS, PAUSE_SECONDS, Device, gone
 from bringup.deployment.devices.runtimes import find_runtime
 from bringup.deployment.devices.shell import LostError, Qemu, Shell
@@ -39,7 +39,8 @@ def install_runtime(
     device: Device, runtime: DeviceRuntime, then: Callable[[Shell], Any] = lambda _: None
 ) -> Any:
     """See that a backend's program is on the device and starts there, and go on to `then`."""
-    folder, program = find_runtime(runtime, shell_of(device).machine, device.label), runtime.program
+    folder = find_runtime(runtime, shell_of(device).machine, device.label)
+    program = runtime.program
 
     def work(shell: Shell) -> Any:
         if program not in shell.placed:
@@ -75,7 +76,10 @@ class RemoteProgram:
     """A runner. The code is sent once, and again only after a new connection."""
 
     def __init__(self, device: Device, runtime: DeviceRuntime, folder: Path, details: Details) -> None:
-        self._device, self._runtime, self._folder, self._details = device, runtime, folder, details
+        self._device = device
+        self._runtime = runtime
+        self._folder = folder
+        self._details = details
         self._prefix = f"m{next(_numbers)}-"
         self._sent: list[str] = []
         weakref.finalize(self, _stale.update, self._sent)

@@ -5,10 +5,22 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.base import Backend, Details, DeviceRuntime, Runner
+from bringup.backends.abilities import (
+    CompilesInStages,
+    Details,
+    DeviceRuntime,
+    HasOwnForm,
+    NamesFailingPass,
+    RunsOnDevice,
+    Saves,
+    Switches,
+    machine_for,
+)
+from bringup.backends.base import Backend, Runner
 from bringup.backends.composite import Wrapper
 from bringup.backends.machines import Machine, machine_of, this_machine
-from bringup.backends.registry import is_built_in
+from bringup.backends.registry import names_with
+from bringup.backends.reopening import opening_of
 from bringup.deployment.devices.address import Device
 from bringup.deployment.devices.runtimes import find_runtime
 from bringup.deployment.devices.shell import emulator
@@ -16,7 +28,7 @@ from bringup.errors import BackendError, SetupError
 
 
 class OnDevice(Wrapper):
-    forwards = ("switches", "compile_to", "failing_pass", "own_form")
+    forwards = (Switches, CompilesInStages, NamesFailingPass, HasOwnForm)
 
     def __init__(self, backend: Backend, device: Device) -> None:
         super().__init__(backend)
@@ -30,19 +42,20 @@ class OnDevice(Wrapper):
 
     @property
     def _runtime(self) -> DeviceRuntime:
-        if self.backend.device_runtime is None:
+        if not self.backend.can(RunsOnDevice):
             raise BackendError(
-                f"Only tvm and iree run on a device, and {self.backend.label} does not. Choose one with -b."
+                f"Only {' and '.join(names_with(RunsOnDevice))} run on a device, and {self.backend.label} "
+                "does not. Choose one with -b."
             )
-        return self.backend.device_runtime
+        return self.backend.ability(RunsOnDevice).device_runtime
 
     @property
     def label(self) -> str:
         return f"{self.backend.label}@{self.device.label}"
 
-    @property
-    def arguments(self) -> tuple[str, ...] | None:
-        return (self.backend.label, self.device.label) if is_built_in(self.backend) else None
+    def opening(self, variable: str) -> list[str]:
+        moving = f"{variable} = bringup.open_backend({variable}, {self.device.label!r})"
+        return [*opening_of(self.backend, variable), moving]
 
     def preload(self) -> None:
         super().preload()
@@ -66,9 +79,12 @@ class OnDevice(Wrapper):
         )
 
     def compile(self, path: Path) -> Runner:
-        builder, folder = self.builder(), tempfile.TemporaryDirectory()
+        builder = self.builder()
+        folder = tempfile.TemporaryDirectory()
         runner = self.start(
-            Path(folder.name), builder.save(path, Path(folder.name), False), builder.machine()
+            Path(folder.name),
+            builder.ability(Saves).save(path, Path(folder.name), False),
+            machine_for(builder),
         )
 
         def run(feeds: Mapping[str, Any], _: object = folder) -> Sequence[Any]:  # It keeps the folder.

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.base import Details
+from bringup.backends.abilities import Details
 from bringup.backends.machines import Machine
 from bringup.backends.tvm_files import LIBRARY, from_tvm, read_weights, refuse_missing_function
 from bringup.deployment.devices.address import ATTEMPTS, PAUSE_SECONDS, Device, gone
@@ -70,7 +70,9 @@ def lease(device: Device) -> Iterator[Any]:
     """Yield a session. Closing its connection frees the device, so a killed process frees it too."""
     import tvm.rpc
 
-    host, port, key = device.host, device.port, device.key
+    host = device.host
+    port = device.port
+    key = device.key
     if device.kind == "tracker":
         with waiting_for(device.label, device.wait + 6 * _GRACE_SECONDS):
             host, port, key = _ask_tracker(device)
@@ -123,11 +125,15 @@ class RemoteLibrary:
     """A runner."""
 
     def __init__(self, device: Device, machine: Machine, folder: Path, details: Details) -> None:
-        self._device, self._machine, self._folder, self._details = device, machine, folder, details
+        self._device = device
+        self._machine = machine
+        self._folder = folder
+        self._details = details
         self._weights = read_weights(folder, details)
 
     def __call__(self, feeds: Mapping[str, Any]) -> Sequence[Any]:
-        device, losses = self._device, list[LostError]()
+        device = self._device
+        losses = list[LostError]()
         for attempt in range(ATTEMPTS):
             with waiting_for(device.label):
                 time.sleep(PAUSE_SECONDS * bool(attempt))

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from bringup.backends.base import DeviceRuntime
+from bringup.backends.abilities import DeviceRuntime
 from bringup.backends.linkers import find_compiler
 from bringup.backends.machines import Machine, this_machine
 from bringup.errors import SetupError

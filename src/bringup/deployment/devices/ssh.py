@@ -56,7 +56,8 @@ class Ssh(Shell):
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(ssh_command(device), stdin=pipe, stdout=pipe, stderr=self._errors)
         assert self._process.stdin and self._process.stdout
-        self._orders, self._answers = self._process.stdin, self._process.stdout
+        self._orders = self._process.stdin
+        self._answers = self._process.stdout
         while not (line := self._line()).startswith("bringup-ready "):
             pass  # Login scripts may print.
         _, system, architecture, *features = line.split()

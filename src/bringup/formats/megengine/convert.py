@@ -31,7 +31,9 @@ def convert_dump(dump: MgeDump, name: str) -> ConvertedDump:
     inputs = {emit.unique(dump.variables[number].name or "input"): number for number in dump.inputs}
     outputs = {emit.unique(dump.variables[number].name or "output"): number for number in dump.outputs}
     tensors = {number: _declared(dump.variables[number], name) for name, number in inputs.items()}
-    taken, inner, refusals = {*inputs, *outputs}, dict[str, int](), dict[str, None]()
+    taken = {*inputs, *outputs}
+    inner = dict[str, int]()
+    refusals = dict[str, None]()
 
     def tensor_of(number: int) -> Tensor:
         if number in tensors:

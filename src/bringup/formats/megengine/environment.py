@@ -1,4 +1,4 @@
-"""Finding the Python that has MegEngine, and running script.py in it."""
+"""FuzzFinding the Python that has MegEngine, and running script.py in it."""
 
 import importlib.util
 import os

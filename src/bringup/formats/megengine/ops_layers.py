@@ -18,16 +18,19 @@ def _convolution(call: MgeCall, x: Tensor, w: Tensor, bias: Tensor | None = None
     call.require("compute_mode", "DEFAULT", "FLOAT32")
     groups = 1
     if call.choose("sparse", {"DENSE": False, "GROUP": True}):  # The weight has an axis for the groups.
-        groups, w = w.size(0), call.reshaped(w, (w.size(0) * w.size(1), *w.dims[2:]))
+        groups = w.size(0)
+        w = call.reshaped(w, (w.size(0) * w.size(1), *w.dims[2:]))
     window = {"strides": call.pair("stride"), "pads": call.pair("pad") * 2, "dilations": call.pair("dilate")}
     return call.emit("Conv", x, w, *([bias] if bias else []), group=groups, **window)
 
 
 def _conv_bias(call: MgeCall, x: Tensor, w: Tensor, *terms: Tensor) -> Tensor:
     """activation(conv(x, w) + bias + z), where the bias may be a whole tensor, such as a shortcut."""
-    channels, bias = call.result.dims[1], None
+    channels = call.result.dims[1]
+    bias = None
     if terms and terms[0].dims == (1, channels, 1, 1):
-        bias, terms = call.reshaped(terms[0], (channels,)), terms[1:]
+        bias = call.reshaped(terms[0], (channels,))
+        terms = terms[1:]
     y = _convolution(call, x, w, bias)
     for term in terms:
         y = call.emit("Add", y, term)

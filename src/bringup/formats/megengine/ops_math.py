@@ -72,7 +72,8 @@ def _reduce(call: MgeCall, x: Tensor, target: Tensor | None = None) -> Tensor:
 def _matrix_product(call: MgeCall, a: Tensor, b: Tensor, *, batched: bool) -> Tensor:
     call.require("format", "DEFAULT")
     call.require("compute_mode", "DEFAULT", "FLOAT32")
-    flip_a, flip_b = call.take("transposeA"), call.take("transposeB")
+    flip_a = call.take("transposeA")
+    flip_b = call.take("transposeB")
     if not batched:
         return call.emit("Gemm", a, b, transA=int(flip_a), transB=int(flip_b))
     a, b = (call.emit.transpose(x, [0, 2, 1]) if flip else x for x, flip in ((a, flip_a), (b, flip_b)))

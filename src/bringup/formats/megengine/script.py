@@ -25,7 +25,8 @@ class MgeGraph:
         self._tools = importlib.import_module("megengine.utils.comp_graph_tools")
         self._runtime = importlib.import_module("megengine.core._imperative_rt")
         loaded = self._tools.G.load_graph(io.BytesIO(data))
-        self._graph, self.outputs = loaded.graph, loaded.output_vars_list
+        self._graph = loaded.graph
+        self.outputs = loaded.output_vars_list
         self.operators = self._tools.get_oprs_seq(self.outputs, prune_immtensor=False)
         self.variables = [variable for operator in self.operators for variable in operator.outputs]
         self.inputs = [operator.outputs[0] for operator in self.operators if operator.type == _INPUT]
@@ -52,7 +53,8 @@ class MgeGraph:
     def constants(self) -> dict[str, Any]:
         """Return the weights, and what follows from shapes alone."""
         fed = {variable.id for variable in self.inputs}
-        found, weights = {}, []
+        found = {}
+        weights = []
         for operator in self.operators:
             if operator.type != "GetVarShape" and any(variable.id in fed for variable in operator.inputs):
                 fed.update(variable.id for variable in operator.outputs)
@@ -70,7 +72,8 @@ class MgeGraph:
 
     def _softmax_axis(self, operator: Any) -> dict[str, int]:
         """MegEngine does not tell this parameter. It is the axis along which the results add up to 1."""
-        x, y = operator.inputs[0], operator.outputs[0]
+        x = operator.inputs[0]
+        y = operator.outputs[0]
         if x.shape is None:
             return {}
         probe = np.random.RandomState(0).uniform(-2, 2, x.shape).astype(x.dtype)
@@ -94,9 +97,11 @@ def _type_name(variable: Any) -> str:
 
 
 def _example(graph: MgeGraph, *, positive: bool) -> dict[str, Any]:
-    random, feeds = np.random.RandomState(0), {}
+    random = np.random.RandomState(0)
+    feeds = {}
     for variable in graph.inputs:
-        dtype, shape = np.dtype(variable.dtype), variable.shape
+        dtype = np.dtype(variable.dtype)
+        shape = variable.shape
         if dtype.kind == "f":
             values = random.uniform(0.1, 0.9, shape) if positive else random.standard_normal(shape)
         else:

@@ -44,10 +44,12 @@ class OnnxDialect(Dialect):
         return noise.noisy_variants(case, rounding, runs)
 
     def other_readings(self, model: ir.Model, rounding: float) -> list[ir.Model]:
-        readings, narrow = [], set[str]()
+        readings = []
+        narrow = set[str]()
         if float16.has_float16(model):
             wide = float16.widened(model)
-            model, narrow = wide.with_round_trips(), set(wide.halves)
+            model = wide.with_round_trips()
+            narrow = set(wide.halves)
             readings.append(model)
         if rounding == float16.STEP:
             narrow |= {name for name, dtype in element_types(model).items() if dtype == float16.SINGLE}
@@ -66,10 +68,13 @@ class OnnxDialect(Dialect):
         return ir.Model(graph, ir_version=8)
 
     def through_float32(self, case: Case, dtypes: Container[ir.DataType]) -> Case:
-        graph, feeds, expected = case.model.graph, dict(case.feeds), dict(case.expected)
+        graph = case.model.graph
+        feeds = dict(case.feeds)
+        expected = dict(case.expected)
 
         def outer(value: ir.Value, arrays: dict[str, Value]) -> ir.Value:
-            name, value.name = name_of(value), f"{value.name}/inside"
+            name = name_of(value)
+            value.name = f"{value.name}/inside"
             arrays[name] = arrays[name].astype(np.float32)
             return ir.val(name, ir.DataType.FLOAT, value.shape)
 

@@ -47,8 +47,10 @@ class _Injector:
     def __init__(self, case: Case, rounding: float, table: ir.Value | None, in_integers: bool) -> None:
         self._known = dict(case.facts)
         self._known |= {name: case.facts[own] for name, own in case.sources.items() if own in case.facts}
-        self._feeds, self._rounding = case.feeds, rounding
-        self._table, self._in_integers = table, in_integers
+        self._feeds = case.feeds
+        self._rounding = rounding
+        self._table = table
+        self._in_integers = in_integers
         self._spreads: dict[ir.Node, float] = {}
         self._numbers = itertools.count(1)
 
@@ -109,7 +111,8 @@ class _Injector:
             return
         graph.insert_after(node, made)
         shaken = made[-1].outputs[0]
-        shaken.type, shaken.shape = value.type, value.shape
+        shaken.type = value.type
+        shaken.shape = value.shape
         self._known[name_of(shaken)] = self._facts(value)
         for user, index in uses:
             user.replace_input_with(index, shaken)

@@ -82,7 +82,8 @@ class _Decoder:
         return self._graph.create_node("get_attr", name)
 
     def _call(self, node: ir.Node) -> None:
-        call, inputs = unpack(node), [self._read(value) for value in node.inputs]
+        call = unpack(node)
+        inputs = [self._read(value) for value in node.inputs]
         for index in () if IN_PLACE in self._model.metadata_props else call.mutates:
             value = node.inputs[index]
             assert value is not None

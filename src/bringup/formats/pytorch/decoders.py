@@ -35,7 +35,9 @@ class _Prompt(torch.nn.Module):
 class _Step(torch.nn.Module):
     def __init__(self, decoder: torch.nn.Module, cache_class: type, argument: str) -> None:
         super().__init__()
-        self.decoder, self._cache_class, self._argument = decoder, cache_class, argument
+        self.decoder = decoder
+        self._cache_class = cache_class
+        self._argument = argument
 
     def forward(self, past_key_values: Layers, **inputs: torch.Tensor) -> dict[str, Any]:
         cache = self._cache_class()
@@ -76,7 +78,8 @@ def with_plain_cache(program: TorchProgram, steps: int) -> tuple[TorchProgram, i
 
 def _second_step(prompt: dict[str, torch.Tensor], logits: torch.Tensor, cache: Layers, steps: int) -> Any:
     """Return the inputs that follow the prompt, with the cache padded at its start for this many steps."""
-    ids, pad = prompt["input_ids"], torch.nn.functional.pad
+    ids = prompt["input_ids"]
+    pad = torch.nn.functional.pad
     mask = pad(prompt.get("attention_mask", torch.ones_like(ids)), (0, 1), value=1)
     positions = prompt.get("position_ids", torch.arange(ids.shape[1]).expand_as(ids))
     # A layer with a sliding window has kept only its last keys, so it takes more padding.

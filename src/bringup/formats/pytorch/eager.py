@@ -42,7 +42,8 @@ class EagerMode(TorchFunctionMode):
         self._random = torch.Generator().manual_seed(0)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = _name_of(func), kwargs or {}
+        name = _name_of(func)
+        kwargs = kwargs or {}
         if is_uninitialised(func):
             # Real garbage could be NaN, and blind all that follows. Random bits show what depends on it.
             made = func(*args, **kwargs)
@@ -53,7 +54,8 @@ class EagerMode(TorchFunctionMode):
         if self._rounding is None or is_exact or _PASSED_ON.fullmatch(plain) or _is_view(name):
             return func(*args, **kwargs)
         in_place = bool(re.search(r"[^_]_$|^__i", name) or kwargs.get("inplace") or "out" in kwargs)
-        terms, rounds_once = _terms(plain, args), _ROUNDS_ONCE.fullmatch(plain) and not self._rounding
+        terms = _terms(plain, args)
+        rounds_once = _ROUNDS_ONCE.fullmatch(plain) and not self._rounding
         if args and isinstance(args[0], torch.Tensor) and not in_place and not rounds_once:
             args = (self._shaken(args[0], terms, False), *args[1:])
 

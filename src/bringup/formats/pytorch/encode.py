@@ -26,7 +26,8 @@ def to_model(program: TorchProgram, outputs: list[str]) -> ir.Model:
         seen = observe(module, list(placeholder_values(program, module, own).values()))
         if seen.tangled:
             # The functional form says the same with edges alone, at the price of other names.
-            module, own = program.export().run_decompositions({}).module(), False
+            module = program.export().run_decompositions({}).module()
+            own = False
             seen = observe(module, list(placeholder_values(program, module, own).values()))
         given = placeholder_values(program, module, own)
         return Encoder(module, seen, program).model(given, outputs)
@@ -64,7 +65,8 @@ class Encoder:
         self._graph = ir.Graph([], [], nodes=[], name="fx", opset_imports={"": 21, DOMAIN: 1})
 
     def model(self, given: dict[str, Any], output_names: list[str]) -> ir.Model:
-        graph, nodes = self._graph, list(self._module.graph.nodes)
+        graph = self._graph
+        nodes = list(self._module.graph.nodes)
         placeholders = [node for node in nodes if node.op == "placeholder"]
         for node, (name, value) in zip(placeholders, given.items(), strict=True):
             self._meaning[node] = value
@@ -107,7 +109,8 @@ class Encoder:
             self._graph.register_initializer(value)
 
     def _call(self, node: fx.Node) -> None:
-        seen, result = self._seen, self._seen.results[node]
+        seen = self._seen
+        result = self._seen.results[node]
         if not node.users and result is None and node not in seen.mutates:  # Assertions and guards.
             return
         if (

@@ -101,8 +101,11 @@ def _with_state_as_inputs(
     module: fx.GraphModule, given: dict[str, Any]
 ) -> tuple[fx.GraphModule, dict[str, Any]]:
     """Make inputs of the weights and buffers, as Dynamo does, so that a write to one shows like any other."""
-    graph, copies, state = fx.Graph(), dict[fx.Node, fx.Node](), dict[str, fx.Node]()
-    given, nodes = dict(given), list(module.graph.nodes)
+    graph = fx.Graph()
+    copies = dict[fx.Node, fx.Node]()
+    state = dict[str, fx.Node]()
+    given = dict(given)
+    nodes = list(module.graph.nodes)
     for node in nodes:
         if node.op == "placeholder":
             copies[node] = graph.placeholder(node.name)

@@ -28,7 +28,8 @@ def results_of(outputs: Any, inputs: Sequence[Any]) -> dict[str, Value]:
 def eager_case(module: Callable[..., Any], inputs: Sequence[Any]) -> Case:
     """Run a graph eagerly, leaving the inputs and the random state as they were. The case has no model."""
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        state, own = torch.get_rng_state(), copies(inputs)
+        state = torch.get_rng_state()
+        own = copies(inputs)
         expected = results_of(module(*own), own)
         is_random = not torch.equal(state, torch.get_rng_state())
     nothing = ir.Model(ir.Graph([], [], nodes=[]), ir_version=10)

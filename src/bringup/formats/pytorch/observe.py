@@ -67,7 +67,8 @@ class _Observer(fx.Interpreter):
         return [tensor._version for tensor in _tensors(self.env[node])]
 
     def run_node(self, n: fx.Node) -> Any:
-        seen, sources = self.seen, n.all_input_nodes
+        seen = self.seen
+        sources = n.all_input_nodes
         before = {source: self._version(source) for source in sources}
         # Views share a version counter, so this finds writes through any of them.
         seen.tangled |= any(before[source] != self._versions[source] for source in sources)

@@ -68,7 +68,8 @@ def open_pytorch(source: Any, *, as_fx: bool, steps: int = 1) -> Opened:
 
 
 def _example(program: TorchProgram, model: ir.Model) -> dict[str, Value]:
-    given, names = tensors_in(program.inputs()), list(map(name_of, real_inputs(model.graph)))
+    given = tensors_in(program.inputs())
+    names = list(map(name_of, real_inputs(model.graph)))
     if not given.keys() >= set(names):
         given = dict(zip(names, given.values(), strict=True))
     return {name: to_numpy(given[name]) for name in names}

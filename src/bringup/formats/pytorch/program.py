@@ -109,7 +109,8 @@ def _from_objects(source: Any, label: str, file: Path | None) -> TorchProgram:
     exported = model if isinstance(model, torch.export.ExportedProgram) else None
     label = label or getattr(model, "__name__", type(model).__name__)
     if exported is not None:
-        model, given = exported.module(), given or list(exported.example_inputs or ())
+        model = exported.module()
+        given = given or list(exported.example_inputs or ())
     if not callable(model) or not 1 <= len(given) <= 2:
         raise ModelError(f"{label}: a PyTorch model needs its example inputs. Give {_FORM}.")
     if len(given) == 1 and _is_args_and_kwargs(given[0]):

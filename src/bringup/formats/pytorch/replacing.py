@@ -25,7 +25,8 @@ from bringup.rules.draft import RULE
 
 def decompose(model: ir.Model, node: ir.Node, depth: int, rule: str) -> bool:
     """Replace a call, in place, by PyTorch's own definition of it, applied `depth` times. Say if it did."""
-    call, sources = unpack(node), [value for value in node.inputs if value is not None]
+    call = unpack(node)
+    sources = [value for value in node.inputs if value is not None]
     if call.op != "call_function" or RANDOM in node.metadata_props or not all(map(_is_tensor, sources)):
         return False
 
@@ -48,7 +49,8 @@ def decompose(model: ir.Model, node: ir.Node, depth: int, rule: str) -> bool:
         if len(steps) > depth:
             made = _spliced(model, node, steps[-1], sources, rule)
             for old, new in zip(node.outputs, made, strict=True):
-                new.name, new.shape = old.name, old.shape
+                new.name = old.name
+                new.shape = old.shape
             ir.convenience.replace_all_uses_with(node.outputs, made, replace_graph_outputs=True)
             model.graph.remove(node, safe=True)
             return True
@@ -106,7 +108,9 @@ def _spliced(
 ) -> list[ir.Value]:
     """Insert a module's calls, reading `sources`, and return its results."""
     part = to_model(TorchProgram(module, tuple(map(example_tensor, sources)), {}, rule), []).graph
-    nodes, weights, results = list(part), list(part.initializers.values()), list(part.outputs)
+    nodes = list(part)
+    weights = list(part.initializers.values())
+    results = list(part.outputs)
     if len(results) != len(pytree.tree_leaves(module.graph.output_node().args)) or not all(
         v.producer() for v in results
     ):

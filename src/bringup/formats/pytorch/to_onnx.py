@@ -21,7 +21,8 @@ class OnnxExport:
             # Optimising would fuse nodes, and keep only one origin for each.
             done = torch.onnx.export(exported, dynamo=True, optimize=False, verbose=False)
         assert done is not None and done.exported_program is not None
-        self._program, self._decomposed = program, done.exported_program
+        self._program = program
+        self._decomposed = done.exported_program
         self.model = copy_model(done.model, _without_torch)
         graph = self.model.graph
         used = [value for value in graph.inputs if value.uses() or value.is_graph_output()]

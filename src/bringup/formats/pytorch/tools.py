@@ -35,7 +35,8 @@ def cut_after_call(model: fx.GraphModule | export.ExportedProgram, number: int) 
         raise UsageError(f"The graph has {len(calls)} calls, so it cannot be cut after call {number}.")
     kept = set(calls[:number])
     kept |= {source for node in kept for source in node.all_input_nodes}
-    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    graph = fx.Graph()
+    copies = dict[fx.Node, fx.Node]()
     for node in module.graph.nodes:
         if node in kept or node.op == "placeholder":
             copies[node] = graph.node_copy(node, copies.__getitem__)

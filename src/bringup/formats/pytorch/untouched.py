@@ -80,7 +80,8 @@ def run_untouched(model: ir.Model, compile_program: Callable[[Any], Any], feeds:
     if isinstance(module, io.BytesIO):
         module = torch.export.load(module).module(check_guards=False)
     watches = any(EFFECT in value.metadata_props for value in model.graph.outputs)
-    compiled, results = compile_program(module), list[torch.Tensor]()
+    compiled = compile_program(module)
+    results = list[torch.Tensor]()
     for call in _CALLS:
         args, kwargs = copy.deepcopy(example)
         program = TorchProgram(module, args, kwargs, "")

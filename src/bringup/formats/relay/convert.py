@@ -56,7 +56,8 @@ def _convert(text: str, name: str) -> ir.Model:
     if "@main" not in functions and len(functions) > 1:
         raise RelayError(f"it defines {listing(map(quote, functions))}, and no @main. Rename one.")
     main = functions.get("@main") or next(iter(functions.values()))
-    emit, inputs = Emitter(), list[Tensor]()
+    emit = Emitter()
+    inputs = list[Tensor]()
     arguments = [_input(emit, p.name.text[1:], p.type, p.name.line, inputs) for p in main.parameters]
     evaluator = Evaluator(functions, metadata, emit)
     line = main.parameters[0].name.line if main.parameters else 0
@@ -83,7 +84,9 @@ def _input(emit: Emitter, name: str, kind: tree.Type | None, line: int, inputs: 
 
 def _outputs(emit: Emitter, result: Value) -> dict[str, Tensor]:
     """Flatten the result, and give its tensors their public names."""
-    found, pending, steps = [], [result], 0
+    found = []
+    pending = [result]
+    steps = 0
     while pending:
         if (steps := steps + 1) > MAX_OUTPUTS:
             raise RelayError(f"its result has over {MAX_OUTPUTS:,} parts, which is the limit.")
@@ -100,14 +103,16 @@ def _outputs(emit: Emitter, result: Value) -> dict[str, Tensor]:
 
 def _bind_weights(model: ir.Model, params: Mapping[Any, Any]) -> None:
     inputs = {name_of(value): value for value in model.graph.inputs}
-    arrays, converted = {}, []
+    arrays = {}
+    converted = []
     for key, given in params.items():
         if not isinstance(key, str):
             raise InputError("--params holds arrays without names. Save them with np.savez(path, **params).")
         name = _parameter_for(key, inputs)
         if name in arrays:
             raise InputError(f"--params gives {quote(name)} twice. Remove one.")
-        array, value = np.asarray(given), inputs[name]
+        array = np.asarray(given)
+        value = inputs[name]
         assert value.dtype is not None
         wanted = value.dtype.numpy()
         if not fits(dims_of(value), array.shape) or (made := _converted(array, wanted)) is None:

@@ -44,7 +44,8 @@ class Evaluator:
         if len(arguments) != len(function.parameters):
             wanted = count(len(function.parameters), "argument")
             raise RelayError(f"the function takes {wanted}, not {len(arguments)}.", line)
-        self._depth, self._calls = self._depth + 1, self._calls + 1
+        self._depth = self._depth + 1
+        self._calls = self._calls + 1
         if self._depth > MAX_CALL_DEPTH or self._calls > MAX_CALLS:
             raise RelayError(
                 f"functions are called over {MAX_CALL_DEPTH} deep or {MAX_CALLS:,} times, the limit. "
@@ -101,7 +102,8 @@ class Evaluator:
                 call.line,
             )
         operator = OPERATORS[name]
-        arguments, given = [], [(attribute.name, attribute.value) for attribute in call.attributes]
+        arguments = []
+        given = [(attribute.name, attribute.value) for attribute in call.attributes]
         for item in call.arguments:
             if isinstance(item, tree.Meta) and item.kind.endswith("Attrs"):
                 given += self._metadata.attributes(item, operator.attributes).items()
@@ -149,7 +151,8 @@ def _check_type(what: str, value: Value, declared: tree.Type | None, line: int) 
 
 def _look_up(name: tree.Name, scope: Scope) -> Value:
     """A dot may be part of a name, as in `%layer.0.weight`, or take a field of a tuple."""
-    text, fields = name.text, list[int]()
+    text = name.text
+    fields = list[int]()
     while text not in scope:
         text, _, field = text.rpartition(".")
         if not field.isdecimal() or len(fields) > 100:

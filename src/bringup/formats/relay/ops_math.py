@@ -79,7 +79,8 @@ def _search(name: str, op: str) -> None:
         exclude: bool = False,
         select_last_index: bool = False,
     ) -> Tensor:
-        axes, last = _axes(x, axis, exclude), int(select_last_index)
+        axes = _axes(x, axis, exclude)
+        last = int(select_last_index)
         if len(axes) == 1:
             return emit.cast(
                 emit(op, x, axis=axes[0], keepdims=int(keepdims), select_last_index=last), np.int32

@@ -32,7 +32,8 @@ def reshape(emit: Emitter, x: Tensor, *, newshape: Ints, allowzero: bool = False
 def _spelt_out(x: Tensor, newshape: Ints) -> list[int]:
     """Replace Relay's codes: -2 copies the remaining axes, -3 joins two, and -4 splits one."""
     sizes: list[int] = []
-    codes, at = iter(newshape), 0
+    codes = iter(newshape)
+    at = 0
 
     def copied(axis: int) -> int:
         return 0 if axis == len(sizes) else x.size(axis)
@@ -47,7 +48,8 @@ def _spelt_out(x: Tensor, newshape: Ints) -> list[int]:
             sizes.append(x.size(at) * x.size(at + 1) if fixed else -1)
             at += 1
         elif code == -4:
-            first, second = next(codes, 0), next(codes, 0)
+            first = next(codes, 0)
+            second = next(codes, 0)
             if isinstance(size := x.dims[at], int):
                 first, second = (
                     size // second if first == -1 else first,
@@ -126,7 +128,8 @@ def stack(emit: Emitter, parts: Tensors, *, axis: int = 0) -> Tensor:
 
 @operator("split")
 def split(emit: Emitter, x: Tensor, *, indices_or_sections: Ints | int, axis: int = 0) -> Tensors:
-    axis, cuts = x.axis(axis), indices_or_sections
+    axis = x.axis(axis)
+    cuts = indices_or_sections
     if isinstance(cuts, int):
         if not 1 <= cuts <= MAX_PARTS or (isinstance(size := x.dims[axis], int) and size % cuts):
             raise RelayError(
@@ -181,7 +184,8 @@ def take(
     if batch_dims or indices.dtype.kind not in "iu":
         raise RelayError("it needs whole numbers as indices, and batch_dims=0.")
     if axis is None:
-        x, axis = emit("Reshape", x, emit.constant([-1])), 0
+        x = emit("Reshape", x, emit.constant([-1]))
+        axis = 0
     axis, size = x.axis(axis), x.dims[axis]
     if indices.dtype not in (np.int32, np.int64):
         indices = emit.cast(indices, np.int64)

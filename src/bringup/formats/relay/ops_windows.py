@@ -46,7 +46,8 @@ def _check_weight(
 
 
 def _convolution(space: str) -> None:
-    rank, usual = len(space), f"NC{space}"
+    rank = len(space)
+    usual = f"NC{space}"
 
     @operator(f"nn.conv{rank}d")
     def convert(
@@ -66,7 +67,8 @@ def _convolution(space: str) -> None:
         out_dtype: str = "",
     ) -> Tensor:
         x, w = widened(emit, out_dtype, x, w)
-        x, w = emit.relayout(x, data_layout, usual), emit.relayout(w, kernel_layout, f"OI{space}")
+        x = emit.relayout(x, data_layout, usual)
+        w = emit.relayout(w, kernel_layout, f"OI{space}")
         if 1 < groups == x.dims[1] == w.dims[0] and w.dims[1] != 1:  # Depthwise, as (channels, multiplier).
             w = emit("Reshape", w, emit.constant([-1, 1] + [0] * rank))
         if groups < 1 or (groups > 1 and w.size(0) % groups):
@@ -98,7 +100,8 @@ def conv2d_transpose(
     if kernel_layout == "OIHW":
         raise RelayError('TVM 0.9 changed what kernel_layout="OIHW" means here. Use "IOHW".')
     x, w = widened(emit, out_dtype, x, w)
-    x, w = emit.relayout(x, data_layout, "NCHW"), emit.relayout(w, kernel_layout, "IOHW")
+    x = emit.relayout(x, data_layout, "NCHW")
+    w = emit.relayout(w, kernel_layout, "IOHW")
     _check_weight(x, w, w.dims[0], w.size(1) * groups, channels, kernel_size)
     window = _window(2, strides, dilation, padding)
     y = emit("ConvTranspose", x, w, group=groups, output_padding=list(output_padding), **window)
@@ -106,7 +109,8 @@ def conv2d_transpose(
 
 
 def _pooling(space: str, kind: str, op: str) -> None:
-    rank, usual = len(space), f"NC{space}"
+    rank = len(space)
+    usual = f"NC{space}"
 
     @operator(f"nn.{kind}_pool{rank}d")
     def pool(
@@ -177,9 +181,11 @@ def _adaptive(emit: Emitter, op: str, x: Tensor, sizes: list[int]) -> Tensor:
     for axis, (size, wanted) in enumerate(zip(given, sizes, strict=True), 2):  # The windows are uneven.
         if wanted > 4096:
             raise RelayError(f"output_size {wanted} is over 4,096, the limit for uneven windows.")
-        axes, parts = emit.constant([axis]), []
+        axes = emit.constant([axis])
+        parts = []
         for at in range(wanted):
-            start, end = emit.constant([at * size // wanted]), emit.constant([-(-(at + 1) * size // wanted)])
+            start = emit.constant([at * size // wanted])
+            end = emit.constant([-(-(at + 1) * size // wanted)])
             parts.append(
                 emit(
                     "ReduceMax" if op == "MaxPool" else "ReduceMean", emit("Slice", x, start, end, axes), axes

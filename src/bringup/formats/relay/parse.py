@@ -110,7 +110,8 @@ def _line_at(code: str, offset: int) -> int:
 
 def _reachable(code: str) -> str:
     """Blank out type definitions and unused functions. TVM prints its whole prelude with a model."""
-    depth, starts = 0, [0]
+    depth = 0
+    starts = [0]
     for found in re.finditer(r'"(?:\\.|[^"\\\n])*"?|[(\[{]|[)\]}]|\b(?:def\s*@|(?:extern\s+)?type\s)', code):
         if found[0] in "([{":
             depth += 1

@@ -21,7 +21,8 @@ def bias_into_conv(m: Match, op: Builder) -> ir.Value | None:
     """An Add of one number a channel becomes the bias of the Conv before it."""
     if (conv := m.absorb("c", "Conv")) is None or m.get("B", conv) is not None or m["b"] is m["c"]:
         return None
-    dims, channels = m.dims("b"), m.dims("c")[1]
+    dims = m.dims("b")
+    channels = m.dims("c")[1]
     if not isinstance(channels, int) or (1,) * (m.rank("c") - len(dims)) + dims != (1, channels) + (1,) * (
         m.rank("c") - 2
     ):
@@ -53,7 +54,8 @@ def conv_to_dense(m: Match, op: Builder) -> ir.Value:
     filters, _, *kernel = m.shape("W")
     if max(kernel) > MAX_KERNEL or m.rank("X") != m.rank("W"):
         raise RuleDeclinedError(f"its kernel is over {MAX_KERNEL} wide, or does not fit its input")
-    pads, rank = _explicit_pads(m), len(kernel)
+    pads = _explicit_pads(m)
+    rank = len(kernel)
     x = op.Pad(m["X"], pads=[0, 0, *pads[:rank], 0, 0, *pads[rank:]]) if any(pads) else m["X"]
     # Each axis in turn stacks its shifted copies on the channels. Ends count back, so sizes may vary.
     for axis, (width, stride, dilation) in enumerate(

@@ -79,7 +79,8 @@ def softplus_to_log(m: Match, op: Builder) -> ir.Value:
 @rule("Relu", "LeakyRelu", "PRelu", "Sign", when=lambda m: m.dtype(m.inputs[0]).is_floating_point())
 def piecewise_to_where(m: Match, op: Builder) -> ir.Value:
     """Relu, LeakyRelu, PRelu and Sign become comparisons and Where."""
-    x, kind = m.inputs[0], m.node.op_type
+    x = m.inputs[0]
+    kind = m.node.op_type
     if kind == "Sign":
         return _sign(op, x, op.Abs(x))  # Either zero gives 0, and NaN stays.
     if kind == "LeakyRelu":  # Its alpha is float32, and may vanish in a narrower type.
@@ -93,7 +94,8 @@ def round_to_floor(m: Match, op: Builder) -> ir.Value:
 
     def function(x: ir.Value) -> ir.Value:
         low = op.Floor(a := op.Abs(x))
-        rest, half = op.Sub(a, low), op.Mul(low, 0.5)
+        rest = op.Sub(a, low)
+        half = op.Mul(low, 0.5)
         tie_up = op.And(op.Equal(rest, 0.5), op.Less(op.Floor(half), half))
         return _signed(op, x, op.Where(op.Or(op.Greater(rest, 0.5), tie_up), op.Add(low, 1.0), low))
 
@@ -103,11 +105,14 @@ def round_to_floor(m: Match, op: Builder) -> ir.Value:
 @rule("Mod", when=lambda m: m.dtype("A") in (ir.DataType.INT32, ir.DataType.INT64))
 def mod_to_div(m: Match, op: Builder) -> ir.Value:
     """Mod of integers becomes a division of numbers that are not negative, with the sign put back."""
-    a, b = m["A"], m["B"]
+    a = m["A"]
+    b = m["B"]
     # Only numbers that are not negative are divided: compilers differ on which way the others round.
     # The smallest integer has no absolute value. So a negative `a` becomes |a| - 1, and counts from the top.
-    is_negative, is_smallest = op.Less(a, 0), op.Equal(b, m.dtype(b).min)
-    size, step = op.Where(is_negative, op.Sub(-1, a), a), op.Abs(op.Where(is_smallest, 1, b))
+    is_negative = op.Less(a, 0)
+    is_smallest = op.Equal(b, m.dtype(b).min)
+    size = op.Where(is_negative, op.Sub(-1, a), a)
+    step = op.Abs(op.Where(is_smallest, 1, b))
     rest = op.Where(is_smallest, size, op.Sub(size, op.Mul(op.Div(size, step), step)))
     top = op.Where(is_smallest, m.dtype(b).max, op.Sub(step, 1))  # |b| - 1
     rest = op.Where(is_negative, op.Sub(top, rest), rest)

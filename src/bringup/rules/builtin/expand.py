@@ -72,7 +72,8 @@ def _inline(
     inputs: Sequence[ir.Value | None],
     defaults: Mapping[str, onnx.AttributeProto],
 ) -> list[ir.Value | None]:
-    versions, ours = {e.domain: e.version for e in body.opset_import}, m.facts.model.opset_imports
+    versions = {e.domain: e.version for e in body.opset_import}
+    ours = m.facts.model.opset_imports
     values = {name: value for name, value in zip(body.input, inputs, strict=False) if name}
     for node in body.node:
         if node.domain:
@@ -166,7 +167,8 @@ def _copy(
 
 def _layer_norm(m: Match, op: Builder) -> ir.Value:
     """As the specification's text has it. Its body takes the variance without centring."""
-    x, axes = op.wide(m["X"]), list(range(m.attribute("axis") % m.rank("X"), m.rank("X")))
+    x = op.wide(m["X"])
+    axes = list(range(m.attribute("axis") % m.rank("X"), m.rank("X")))
     centred = op.Sub(x, op.ReduceMean(x, axes=axes))
     spread = op.Sqrt(op.Add(op.ReduceMean(op.Mul(centred, centred), axes=axes), m.attribute("epsilon")))
     y = op.Mul(op.Div(centred, spread), op.wide(m["Scale"]))

@@ -11,7 +11,8 @@ from bringup.rules.rule import rule
 def flatten_matmul(m: Match, op: Builder) -> ir.Value:
     """A MatMul of three or more axes by a matrix becomes a MatMul of two matrices, reshaped."""
     # [..., k] @ [k, n] -> reshape([rows, k] @ [k, n], [..., n])
-    a, b = m["A"], m["B"]
+    a = m["A"]
+    b = m["B"]
     product = op.MatMul(op.Flatten(a, axis=m.rank(a) - 1), b)
     sizes = [dim if isinstance(dim, int) else -1 for dim in (*m.dims(a)[:-1], m.dims(b)[1])]
     if sizes.count(-1) <= 1 and 0 not in sizes:

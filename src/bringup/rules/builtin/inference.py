@@ -36,7 +36,8 @@ def _scale_and_shift(m: Match, op: Builder) -> tuple[ir.Value, ir.Value, ir.Data
 
 def _require_float16_range(m: Match, weight: ir.Value, bias: ir.Value) -> None:
     """A channel's factor can be so large or small that its weights become infinite, or lose their digits."""
-    filters, half = np.abs(m.constant(weight)), np.finfo(np.float16)
+    filters = np.abs(m.constant(weight))
+    half = np.finfo(np.float16)
     peaks = filters.max(axis=tuple(range(1, filters.ndim)), initial=0)
     too_large = np.append(peaks, np.abs(m.constant(bias))) > half.max
     if too_large.any() or ((peaks > 0) & (peaks < half.smallest_normal)).any():

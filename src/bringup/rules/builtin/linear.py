@@ -13,7 +13,8 @@ from bringup.rules.rule import rule
 
 def _is_bias(m: Match, bias: ir.Value, result: ir.Value) -> bool:
     """Say whether `bias` has one element for each of the last axis of `result`, and adds no axis."""
-    dims, wanted = m.facts.dims(bias), m.dims(result)
+    dims = m.facts.dims(bias)
+    wanted = m.dims(result)
     if not dims or not 0 < len(dims) <= len(wanted) or not isinstance(wanted[-1], int):
         return False
     return dims[-1] == wanted[-1] and all(dim == 1 for dim in dims[:-1])
@@ -22,7 +23,8 @@ def _is_bias(m: Match, bias: ir.Value, result: ir.Value) -> bool:
 @rule("Gemm", host_layout=True)
 def gemm_to_matmul(m: Match, op: Builder) -> ir.Value:
     """Gemm becomes MatMul and Add."""
-    alpha, beta = m.attribute("alpha"), m.attribute("beta")
+    alpha = m.attribute("alpha")
+    beta = m.attribute("beta")
 
     def gemm(a: ir.Value, b: ir.Value, bias: ir.Value | None = None) -> ir.Value:
         a = op.Transpose(a, perm=[1, 0]) if m.attribute("transA") else a
@@ -50,7 +52,8 @@ def bias_before_reshape(m: Match, op: Builder) -> ir.Value:
 @rule("MatMul", when=lambda m: m.rank("B") == 2)
 def add_zero_bias(m: Match, op: Builder) -> ir.Value | None:
     """A MatMul by a matrix, with no bias, gains a bias of zeros."""
-    y, width = m.node.outputs[0], m.dims("B")[1]
+    y = m.node.outputs[0]
+    width = m.dims("B")[1]
     users = [] if y.is_graph_output() else list(y.uses())
     if len(users) == 1 and users[0].node.op_type == "Add":
         other = users[0].node.inputs[1 - users[0].idx]

@@ -24,7 +24,8 @@ def clip_to_max_min(m: Match, op: Builder) -> ir.Value:
     """Clip becomes Max and Min."""
     if m.opset < 8:
         raise RuleDeclinedError("Max does not broadcast before opset 8")
-    y, dtype = m["input"], m.dtype("input")
+    y = m["input"]
+    dtype = m.dtype("input")
     if dtype.is_integer() and dtype.itemsize < 4:
         raise RuleDeclinedError(f"few runtimes have Max and Min for {dtype.numpy()}")
     for name, bound in (("min", op.Max), ("max", op.Min)):
@@ -47,7 +48,9 @@ def matmul_to_batched(m: Match, op: Builder) -> ir.Value:
 @rule("Pad", when=lambda m: m.attribute("mode") == "reflect")
 def reflect_pad_to_slices(m: Match, op: Builder) -> ir.Value:
     """A reflecting Pad becomes Slice and Concat."""
-    x, dims, pads = m["data"], m.dims("data"), m.attribute("pads")
+    x = m["data"]
+    dims = m.dims("data")
+    pads = m.attribute("pads")
     axes = [axis % len(dims) for axis in m.attribute("axes") or range(len(dims))]
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
         if min(before, after) < 0 or (

@@ -39,8 +39,10 @@ def empty_to_constant(m: Match, op: Builder) -> ir.Value | None:
 @rule("Slice")
 def slice_to_gather(m: Match, op: Builder) -> ir.Value:
     """A Slice becomes a Gather on each axis."""
-    x, starts = m["data"], m.attribute("starts")
-    axes, steps = m.attribute("axes") or range(len(starts)), m.attribute("steps") or [1] * len(starts)
+    x = m["data"]
+    starts = m.attribute("starts")
+    axes = m.attribute("axes") or range(len(starts))
+    steps = m.attribute("steps") or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, m.attribute("ends"), steps, strict=True):
         size = _size(m, m["data"], axis)
         if step < 0 and end in DISPUTED_SLICE_ENDS:
@@ -55,7 +57,9 @@ def slice_to_gather(m: Match, op: Builder) -> ir.Value:
 @rule("Split")
 def split_to_slices(m: Match, op: Builder) -> list[ir.Value | None]:
     """A Split becomes a Slice for each output."""
-    x, axis, parts = m["input"], m.attribute("axis") % m.rank("input"), len(m.node.outputs)
+    x = m["input"]
+    axis = m.attribute("axis") % m.rank("input")
+    parts = len(m.node.outputs)
     if not (lengths := m.attribute("split")):
         lengths = [-(-(size := _size(m, x, axis)) // parts)] * parts
         if size % parts and (m.opset < 18 or sum(lengths[1:]) >= size):
@@ -67,7 +71,9 @@ def split_to_slices(m: Match, op: Builder) -> list[ir.Value | None]:
 @rule("DepthToSpace", "SpaceToDepth", when=lambda m: m.rank("input") == 4)
 def blocks_to_transpose(m: Match, op: Builder) -> ir.Value:
     """DepthToSpace and SpaceToDepth become Reshape, Transpose and Reshape."""
-    x, block, crd = m["input"], m.attribute("blocksize"), m.attribute("mode") == "CRD"
+    x = m["input"]
+    block = m.attribute("blocksize")
+    crd = m.attribute("mode") == "CRD"
     if 0 in m.dims(x)[1:]:
         raise RuleDeclinedError("one of its sizes is 0")
     # To Reshape a 0 means "as in the input", which is right only for the batch. An open size may be 0 too.
@@ -84,8 +90,10 @@ def blocks_to_transpose(m: Match, op: Builder) -> ir.Value:
         apart, order = ([c, b, b, h, w], [0, 1, 4, 2, 5, 3]) if crd else ([b, b, c, h, w], [0, 3, 4, 1, 5, 2])
         joined = [c, op.Mul(h, block), op.Mul(w, block)]
     else:
-        h, w = op.Div(h, block), op.Div(w, block)
-        apart, order = [c, h, b, w, b], [0, 1, 3, 5, 2, 4] if crd else [0, 3, 5, 1, 2, 4]
+        h = op.Div(h, block)
+        w = op.Div(w, block)
+        apart = [c, h, b, w, b]
+        order = [0, 1, 3, 5, 2, 4] if crd else [0, 3, 5, 1, 2, 4]
         joined = [op.Mul(c, block * block), h, w]
     first, second = (op.folded(op.Concat(n, *sizes, axis=0)) for sizes in (apart, joined))
     moved = op.Transpose(op.Reshape(x, first, allowzero=allow_zero), perm=order)
@@ -104,7 +112,8 @@ def reshape_by_sizes(m: Match, op: Builder) -> ir.Value:
 @rule("Tile")
 def tile_to_concat(m: Match, op: Builder) -> ir.Value:
     """A Tile becomes a Concat on each axis."""
-    x, repeats = m["input"], m.attribute("repeats")
+    x = m["input"]
+    repeats = m.attribute("repeats")
     if not all(0 < times <= _MOST_COPIES for times in repeats):
         raise RuleDeclinedError("it makes no copy, or too many")
     for axis, times in enumerate(repeats):
@@ -115,7 +124,8 @@ def tile_to_concat(m: Match, op: Builder) -> ir.Value:
 @rule("OneHot")
 def one_hot_to_where(m: Match, op: Builder) -> ir.Value:
     """OneHot becomes Equal and Where."""
-    depth, rank = int(m.constant("depth").item()), m.rank("indices") + 1
+    depth = int(m.constant("depth").item())
+    rank = m.rank("indices") + 1
     axis = m.attribute("axis") % rank
     indices = op.Unsqueeze(op.cast(m["indices"], ir.DataType.INT64), axes=[axis])
     classes = np.arange(depth).reshape([-1] + [1] * (rank - axis - 1))
@@ -129,7 +139,8 @@ def trilu_to_where(m: Match, op: Builder) -> ir.Value:
     x = m["input"]
     if m.dtype(x) == ir.DataType.STRING:
         raise RuleDeclinedError("strings have no zero")
-    rows, columns = _size(m, x, -2), _size(m, x, -1)
+    rows = _size(m, x, -2)
+    columns = _size(m, x, -1)
     if rows * columns > _MOST_ELEMENTS:
         raise RuleDeclinedError("its mask would be too large")
     k = 0 if m.get("k") is None else int(m.constant("k").item())
@@ -143,7 +154,8 @@ def trilu_to_where(m: Match, op: Builder) -> ir.Value:
 @rule("Gather", "GatherElements", "ScatterElements")
 def count_indices_from_the_front(m: Match, op: Builder) -> ir.Value | None:
     """Negative indices have the size of their axis added."""
-    indices, maker = m["indices"], m["indices"].producer()
+    indices = m["indices"]
+    maker = m["indices"].producer()
     if maker is not None and maker.op_type == "Where":  # As this rule and exporters leave them.
         return None
     if m.is_constant(indices) and not (m.constant(indices) < 0).any():

@@ -27,7 +27,9 @@ def _by_channel(m: Match, op: Builder, y: ir.Value) -> ir.Value:
 @rule("LRN")
 def lrn_to_arithmetic(m: Match, op: Builder) -> ir.Value:
     """LRN becomes a sum of shifted squares, and a power."""
-    x, size, pads = op.wide(m.inputs[0]), m.attribute("size"), [0] * (2 * m.rank("X"))
+    x = op.wide(m.inputs[0])
+    size = m.attribute("size")
+    pads = [0] * (2 * m.rank("X"))
     if size > _MOST_SLICES:
         raise RuleDeclinedError("its window is too large")
     pads[1], pads[m.rank("X") + 1] = (size - 1) // 2, size // 2
@@ -58,7 +60,8 @@ def group_norm_to_arithmetic(m: Match, op: Builder) -> ir.Value:
 @rule("LpNormalization")
 def lp_norm_to_arithmetic(m: Match, op: Builder) -> ir.Value:
     """LpNormalization becomes a sum and a division. A row of zeros stays zero."""
-    x, axes = op.wide(m.inputs[0]), [m.attribute("axis") % m.rank("input")]
+    x = op.wide(m.inputs[0])
+    axes = [m.attribute("axis") % m.rank("input")]
     total = op.ReduceSum(op.Abs(x) if m.attribute("p") == 1 else op.Mul(x, x), axes=axes)
     norm = total if m.attribute("p") == 1 else op.Sqrt(total)
     # Equal takes no floats before opset 11. A norm of NaN fails the second test, so its whole row is NaN.
@@ -69,7 +72,8 @@ def lp_norm_to_arithmetic(m: Match, op: Builder) -> ir.Value:
 @rule("Softmax", "LogSoftmax")
 def softmax_to_arithmetic(m: Match, op: Builder) -> ir.Value:
     """Softmax and LogSoftmax become Exp and reductions. Before opset 13 they cover every later axis too."""
-    x, rank = op.wide(m.inputs[0]), m.rank("input")
+    x = op.wide(m.inputs[0])
+    rank = m.rank("input")
     first = m.attribute("axis") % rank
     axes = list(range(first, rank if m.opset < 13 else first + 1))
     shifted = op.Sub(x, op.ReduceMax(x, axes=axes))

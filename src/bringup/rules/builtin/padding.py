@@ -12,7 +12,9 @@ from bringup.rules.windows import spatial_pads, windows_of
 
 def _cropped(m: Match, op: Builder) -> tuple[ir.Value, list[tuple[int, int, int]]]:
     """Apply the negative pads, which come first. Return each axis that grows, and by how much at each end."""
-    x, rank, pads = m["data"], m.rank("data"), m.attribute("pads")
+    x = m["data"]
+    rank = m.rank("data")
+    pads = m.attribute("pads")
     axes = [axis % rank for axis in m.attribute("axes") or range(rank)]
     growing = []
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
@@ -26,13 +28,15 @@ def _cropped(m: Match, op: Builder) -> tuple[ir.Value, list[tuple[int, int, int]
 @rule("Pad", when=lambda m: m.attribute("mode") != "constant")
 def pad_to_gather(m: Match, op: Builder) -> ir.Value:
     """A Pad that wraps, reflects or repeats the edge becomes a Gather on each axis."""
-    (x, growing), mode = _cropped(m, op), m.attribute("mode")
+    (x, growing) = _cropped(m, op)
+    mode = m.attribute("mode")
     for axis, before, after in growing:
         if isinstance(size := m.dims(x)[axis], int):
             x = op.Gather(x, np.pad(np.arange(size, dtype=np.int64), (before, after), mode), axis=axis)
             continue
         length = op.Gather(op.Shape(x), np.int64(axis))
-        places, last = op.Range(-before, op.Add(length, after), 1), op.Sub(length, 1)
+        places = op.Range(-before, op.Add(length, after), 1)
+        last = op.Sub(length, 1)
         if mode == "wrap":
             places = op.Mod(op.Add(places, op.Mul(length, before)), length)
         elif mode == "reflect":
@@ -46,7 +50,8 @@ def pad_to_gather(m: Match, op: Builder) -> ir.Value:
 @rule("Pad", when=lambda m: m.attribute("mode") == "constant")
 def constant_pad_to_concat(m: Match, op: Builder) -> ir.Value:
     """A Pad with a constant becomes Slice and Concat."""
-    (x, growing), dtype = _cropped(m, op), m.dtype("data")
+    (x, growing) = _cropped(m, op)
+    dtype = m.dtype("data")
     if dtype == ir.DataType.STRING:
         raise RuleDeclinedError("it pads strings")
     given = m.get("constant_value")
@@ -77,7 +82,8 @@ def conv_to_padded_conv(m: Match, op: Builder) -> ir.Value | None:
 def conv_transpose_to_cropped(m: Match, op: Builder) -> ir.Value | None:
     """A ConvTranspose's pads and output_padding become a Pad and a Slice after it."""
     rank = m.rank("W") - 2
-    pads, extra = m.attribute("pads") or [0, 0] * rank, m.attribute("output_padding") or [0] * rank
+    pads = m.attribute("pads") or [0, 0] * rank
+    extra = m.attribute("output_padding") or [0] * rank
     if not any(pads) and not any(extra):
         return None
     kept = [entry for name, entry in m.node.attributes.items() if name not in ("pads", "output_padding")]

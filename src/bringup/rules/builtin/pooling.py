@@ -31,7 +31,8 @@ def _starts(window: Window, size: int) -> Array:
 
 def _counts(m: Match, windows: list[Window]) -> Array:
     """Return how many elements each average is over."""
-    counts, padding = np.ones(()), m.attribute("count_include_pad")
+    counts = np.ones(())
+    padding = m.attribute("count_include_pad")
     for window in windows:
         if not window.overhang and (padding or not window.before + window.after):
             along = np.array([window.kernel])
@@ -69,7 +70,8 @@ def pool_to_padded_pool(m: Match, op: Builder) -> ir.Value | None:
 @rule("MaxPool", "AveragePool", "LpPool")
 def pool_to_slices(m: Match, op: Builder) -> ir.Value:
     """A pool becomes Max or Add over strided slices, one axis at a time."""
-    windows, kind = windows_of(m), m.node.op_type
+    windows = windows_of(m)
+    kind = m.node.op_type
     if sum(window.kernel for window in windows) > _MOST_SLICES:
         raise RuleDeclinedError("its kernel is too large")
     y = m["X"] if kind == "MaxPool" else op.wide(m["X"])

@@ -16,7 +16,8 @@ _BEFORE_START = -(2**63) + 1  # As the end of a backward slice.
 
 
 def _axes(m: Match) -> list[int]:
-    rank, given = m.rank("data"), m.attribute("axes")
+    rank = m.rank("data")
+    given = m.attribute("axes")
     if not rank or 0 in m.dims("data") or (not given and m.attribute("noop_with_empty_axes")):
         raise RuleDeclinedError("it has nothing to reduce")
     return sorted({axis % rank for axis in given or range(rank)})
@@ -33,7 +34,8 @@ def _reversed(op: Builder, x: ir.Value, axis: int) -> ir.Value:
 @rule(*_SIMPLE)
 def reduce_axis_by_axis(m: Match, op: Builder) -> ir.Value | None:
     """A reduction becomes one for each axis, counted from the front, that keeps its dimension."""
-    y, axes = m["data"], _axes(m)
+    y = m["data"]
+    axes = _axes(m)
     if m.attribute("keepdims") and len(axes) == 1 and m.attribute("axes") == axes:
         return None
 
@@ -51,7 +53,9 @@ def reduce_axis_by_axis(m: Match, op: Builder) -> ir.Value | None:
 @rule(*_SUMS, when=lambda m: m.dtype("data").is_floating_point())
 def reduce_to_sum(m: Match, op: Builder) -> ir.Value:
     """Means, norms and logarithms of sums become a ReduceSum with elementwise operators."""
-    axes, kind, dtype = _axes(m), m.node.op_type, m.dtype("data")
+    axes = _axes(m)
+    kind = m.node.op_type
+    dtype = m.dtype("data")
     x = op.wide(m["data"])
     if kind == "ReduceLogSumExp":
         top = op.ReduceMax(x, axes=axes)
@@ -73,7 +77,8 @@ def reduce_to_sum(m: Match, op: Builder) -> ir.Value:
 @rule("ArgMax", "ArgMin", when=lambda m: m.attribute("select_last_index"))
 def last_index_by_reversing(m: Match, op: Builder) -> ir.Value:
     """ArgMax or ArgMin with select_last_index becomes the first index in the reversed data."""
-    x, axis = m["data"], m.attribute("axis") % m.rank("data")
+    x = m["data"]
+    axis = m.attribute("axis") % m.rank("data")
     size = m.dims("data")[axis]
     last = size - 1 if isinstance(size, int) else op.Sub(op.Gather(op.Shape(x), np.int64(axis)), 1)
     first = getattr(op, m.node.op_type)(_reversed(op, x, axis), axis=axis, keepdims=m.attribute("keepdims"))

@@ -29,7 +29,8 @@ class _Axis:
 @rule("Resize", "Upsample")
 def resize_to_gathers(m: Match, op: Builder) -> ir.Value:
     """Resize becomes Gather, Mul and Add, where the axes that it changes have fixed sizes."""
-    y, nearest = m["X"], m.attribute("mode") == "nearest"
+    y = m["X"]
+    nearest = m.attribute("mode") == "nearest"
     if not nearest and not m.dtype("X").is_floating_point():
         raise RuleDeclinedError("runtimes round interpolated integers differently")
     axes = _axes(m)
@@ -63,7 +64,8 @@ def _transformation(m: Match) -> str:
 
 def _axes(m: Match) -> list[_Axis]:
     """Return the axes whose scale is not 1."""
-    dims, given = m.dims("X"), m.get("sizes")
+    dims = m.dims("X")
+    given = m.get("sizes")
     numbers = [axis % len(dims) for axis in m.attribute("axes") or range(len(dims))]
     policy = m.attribute("keep_aspect_ratio_policy") or "stretch"
     if given is None or m.facts.size(given) == 0:
@@ -97,7 +99,8 @@ def _axis(number: int, old: int, new: int, scale: np.float32) -> _Axis:
 
 def _places(transformation: str, axis: _Axis) -> Array:
     """Return where in the input each element of the output lies."""
-    at, half = np.arange(axis.new, dtype=_F32), _F32(0.5)
+    at = np.arange(axis.new, dtype=_F32)
+    half = _F32(0.5)
     if transformation == "asymmetric":
         return at / axis.scale
     if transformation == "align_corners":
@@ -121,7 +124,8 @@ def _nearest(m: Match, axis: _Axis, places: Array) -> Array:
 
 def _taps(m: Match, axis: _Axis, places: Array) -> tuple[Array, Array]:
     """Return, for each element of the output, the elements that it is made of and their weights."""
-    cubic, antialias = m.attribute("mode") == "cubic", m.attribute("antialias")
+    cubic = m.attribute("mode") == "cubic"
+    antialias = m.attribute("antialias")
     stretch = max(1.0, 1 / float(axis.scale)) if antialias else 1.0
     reach = math.ceil((2 if cubic else 1) * stretch)
     indices = np.floor(places).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)

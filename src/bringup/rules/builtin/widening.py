@@ -18,7 +18,8 @@ _KEEP = ("BitCast", "CenterCropPad", "DequantizeLinear", "DequantizePacked", "Te
 
 def computes_in_half(m: Match) -> bool:
     """Say whether the root is an ONNX operator that does arithmetic on 16-bit floats, and gives them."""
-    node, kind = m.node, m.node.op_type
+    node = m.node
+    kind = m.node.op_type
     if node.domain or kind not in TRAITS or kind in _KEEP or list(subgraphs(node)):
         return False
     if TRAITS[kind] & (Trait.EXACT | Trait.RANDOM) and kind not in _COMPUTE:

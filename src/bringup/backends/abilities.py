@@ -1,0 +1,191 @@
+"""What a backend may be able to do besides compiling. It has an ability if it has that protocol's methods."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+from bringup.backends.machines import Machine, cpu_features, this_machine
+from bringup.errors import SetupError
+
+if TYPE_CHECKING:
+    from bringup.backends.base import Backend, Runner
+
+Details = dict[str, Any]  # What `load` needs besides the files. It is stored as JSON.
+
+
+@runtime_checkable
+class Saves(Protocol):
+    """For `compile`."""
+
+    def save(self, path: Path, folder: Path, weights_apart: bool) -> Details:
+        """Compile the model in a file to native files in a folder."""
+
+    def load(self, folder: Path, details: Details) -> Runner:
+        """Load what `save` wrote, without compiling."""
+
+
+@runtime_checkable
+class NamesMachine(Protocol):
+    def machine(self) -> Machine:
+        """Return what the saved code needs."""
+
+
+@runtime_checkable
+class RunsOnDevice(Protocol):
+    """For `--device`."""
+
+    @property
+    def device_runtime(self) -> DeviceRuntime: ...
+
+
+@runtime_checkable
+class Switches(Protocol):
+    """Lets `diagnose` name the pass at fault, and `repair` turn it off."""
+
+    def switches(self, path: Path) -> list[str]:
+        """Return the optimisations that can be turned off for a model, the likeliest to matter first."""
+
+    def without(self, switches: Sequence[str]) -> Backend:
+        """Return this backend with some of its `switches` off."""
+
+
+@runtime_checkable
+class CompilesInStages(Protocol):
+    """Lets a search for a compile error stop each probe early."""
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        """Where `compile_to` can stop, in order."""
+
+    def compile_to(self, path: Path, stage: str) -> None:
+        """Compile only as far as the end of a stage, raising what `compile` would on the way."""
+
+
+@runtime_checkable
+class NamesFailingPass(Protocol):
+    def failing_pass(self, path: Path) -> str:
+        """Compile a model, and name the pass that was running when that raised; or return ''."""
+
+
+@runtime_checkable
+class NamesWrongStage(Protocol):
+    def wrong_from(self, agrees: Callable[[Backend], bool | None]) -> str:
+        """Name the stage that a wrong answer comes from, or return ''.
+
+        `agrees` tries the faulty model on a variant of this backend. It gives None if that cannot run it.
+        """
+
+
+@runtime_checkable
+class HasOwnForm(Protocol):
+    def own_form(self, path: Path) -> Mapping[str, str | bytes]:
+        """Return the compiler's own import of a model, by file name, for a reproducer."""
+
+
+@runtime_checkable
+class Reports(Protocol):
+    def report(self, path: Path, feeds: Mapping[str, Any]) -> Any:
+        """Run a model, and return what the backend saw on the way as a frozen dataclass, or None."""
+
+
+@runtime_checkable
+class Assigns(Protocol):
+    """For `offload -b`."""
+
+    def assign(self, path: Path) -> Assignment:
+        """Say which operators of a model the accelerator takes, and which stay on the host."""
+
+
+@runtime_checkable
+class TimesKernels(Protocol):
+    """For `profile`."""
+
+    def kernel_times(self, path: Path, feeds: Mapping[str, Any], runs: int) -> list[KernelTime]:
+        """Time each kernel with the backend's own profiler, over so many warm runs. List them as they run."""
+
+
+@runtime_checkable
+class FallsBack(Protocol):
+    """For `repair`, where a `Split` cannot cut the model: that takes only ONNX."""
+
+    def falling_back(self, nodes: Sequence[str]) -> Backend:
+        """Return this backend with these nodes left to its host."""
+
+
+def stages_of(backend: Backend) -> tuple[str, ...]:
+    return backend.ability(CompilesInStages).stages if backend.can(CompilesInStages) else ()
+
+
+def machine_for(backend: Backend) -> Machine:
+    """Return what a backend's saved code needs."""
+    return backend.ability(NamesMachine).machine() if backend.can(NamesMachine) else this_machine()
+
+
+def require_native(backend: Backend) -> None:
+    """Raise if a backend's code is for another machine, before that can look like a fault."""
+    if not backend.options.keys() & {"triple", "cpu"}:
+        return
+    if obstacle := machine_for(backend).obstacle(this_machine(cpu_features())):
+        raise SetupError(
+            f"{backend.label} cannot run here: {obstacle}. Give --device, or use `bringup compile`."
+        )
+
+
+class DeviceProgram(Protocol):
+    """A runtime's program on a device, in a scratch folder where the Nth input is the raw file `in-N`."""
+
+    def place(self, name: str, array: Any = None) -> str:
+        """Send a saved file, or an array under this name, unless it is there. Return its name there."""
+
+    def run(self, arguments: Sequence[str]) -> None: ...
+
+    def fetch(self, name: str) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class DeviceRuntime:
+    """The program that runs a backend's saved code on a device that has a shell."""
+
+    name: str
+    program: str
+    files: Mapping[str, Sequence[str]]  # By distribution, the files that the device needs from its wheel.
+    # Given the program, the saved folder, its details and the inputs, this returns the outputs.
+    run: Callable[[DeviceProgram, Path, Details, Sequence[Any]], list[Any]]
+    source: Path | None = None  # If no wheel has the program: its C++, which `flags(folder)` build.
+    flags: Callable[[Path], list[str]] = lambda _: []
+    speaks_rpc: bool = False  # Whether TVM's RPC server can run the code too.
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    operator: str
+    seconds: float
+    names: tuple[str, ...] = ()  # Each may be that of a node that it computes, or of a value that it writes.
+    # If given, `names` may be only the last of its nodes, and these are the values that it reads. Those that
+    # the backend added have names that the model lacks.
+    reads: tuple[str, ...] | None = None
+    # If given, it computes a node of one of these operators, though `names` may be only of those after it.
+    begins_with: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class AssignedOp:
+    """One operator of the toolchain's own graph, which may have fused, split or added some."""
+
+    op: str
+    partition: int | None  # None on the host.
+    sources: tuple[str, ...] = ()  # The model's nodes that it came from, as far as that is known.
+    reason: str = ""  # Why it is on the host.
+
+
+@dataclass(frozen=True)
+class Assignment:
+    ops: tuple[AssignedOp, ...]
+    has_partitions: bool = True  # If not, the toolchain says only what it takes, and each partition is 0.
+    memory: Mapping[str, int] = field(default_factory=dict)  # The bytes that it needs of each kind.
+    taken: int | None = (
+        None  # How many operators the accelerator runs, if the toolchain rewrites `ops` further.
+    )

@@ -1,0 +1,1 @@
+"""Looking at and editing one model: `inspect`, `extract`, `convert` and `rewrite`."""

@@ -1,0 +1,241 @@
+"""What `check`, `diagnose` and `repair` start from: an opened model, its samples and two backends."""
+
+import copy
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import onnx_ir as ir
+
+from bringup.backends.base import Backend
+from bringup.comparison.analysis import GraphAnalysis
+from bringup.comparison.compare import Policy, Side
+from bringup.comparison.conversion import require_faithful
+from bringup.comparison.first_check import ModelCheck
+from bringup.comparison.low_precision import default_tolerance
+from bringup.comparison.oracle import Oracle, ProbeSettings
+from bringup.comparison.outcomes import Comparison, notes_on
+from bringup.comparison.runner import BackendRunner, RunOptions, TimeLimit
+from bringup.comparison.samples import HELD_SAMPLES, Batches, Sample, SampleSource, take_batch
+from bringup.comparison.steps import Steps
+from bringup.errors import UsageError
+from bringup.formats.onnx.integer_kernels import IntegerKernelDialect
+from bringup.formats.pytorch.layouts import drop_inner_layouts
+from bringup.formats.registry import open_model
+from bringup.formats.sources import ModelSource
+from bringup.frame.fixed_sizes import needs_fixed_sizes, with_fixed_sizes
+from bringup.frame.options import Settings, listed
+from bringup.graph.save import weight_bytes
+from bringup.graph.walk import name_of
+from bringup.results.samples import NotCompared
+from bringup.text import listing, quote, suggest
+from bringup.values.arrays import size_in_bytes
+from bringup.values.compare import Tolerance
+from bringup.values.decoders import carry_of, first_step, implied_inputs, with_room_for
+from bringup.values.fit import InputSet
+from bringup.values.given import SIZES_UNUSED, input_files, iter_inputs
+from bringup.values.metrics import open_metric
+from bringup.workers.pool import Pool
+from bringup.workers.staging import ModelFiles
+from bringup.workers.system import room_for_jobs
+from bringup.workers.timing import Repeats
+from bringup.workers.workspace import Workspace
+
+_NO_SPECIAL_VALUES = (
+    "No special value was tried: the inputs are ids, masks or settings, or the reference rejects them."
+)
+_PROMPT_SKIPPED = (
+    "The sizes are fixed, so the cache is padded to its final length. Step 0, the prompt, has other sizes, "
+    "and did not run on the backend. To check it, leave --steps out."
+)
+_MOST_JOBS = 16  # A search never has more probes to make at once.
+
+
+class JobContext:
+    """Making one is quick, and raises on bad files. `prepare` then runs the reference."""
+
+    def __init__(
+        self,
+        source: ModelSource,
+        settings: Settings,
+        backends: tuple[Backend, Backend],
+        pools: tuple[Pool, Pool],
+        workspace: Workspace,
+    ) -> None:
+        """The first backend and pool are those under test, and the second the reference's."""
+        self._settings = settings
+        self._tolerance = Tolerance(settings.rtol, settings.atol)
+        (self.backend, trusted) = backends
+        (self._pool, trusted_pool) = pools
+        self._opened = opened = open_model(source, settings.params, self.backend.takes, settings.steps)
+        self.backend.admit(opened.model)
+        if not self.backend.shares_tensors:
+            drop_inner_layouts(opened.model)
+        self.metric = open_metric(settings.metric, settings.at_least)
+        self.judged = _judged(settings, opened.model)
+        self._carry = carry_of(opened.model, settings.feed) if settings.steps else None
+        self._given = take_batch(pending := self._inputs(), HELD_SAMPLES)
+        self._has_more = next(pending, None) is not None
+        original = opened.original
+        if original and not (original.is_own_conversion or self._given or settings.dims or settings.shapes):
+            self._given = [InputSet("the example inputs", original.example)]
+        self._workspace = workspace
+        self._files = ModelFiles(workspace.folder)
+        reference = self._trusting(trusted, trusted_pool)
+        if self._carry and (settings.steps or 0) > 1 and needs_fixed_sizes(opened.model, self.backend):
+            self._skip_prompt(SampleSource(GraphAnalysis(opened.model), reference, *self.sizes))
+        given = [sample.feeds for sample in self._given]
+        fixed = with_fixed_sizes(self._opened, self.backend, settings.dims, settings.shapes, given)
+        if fixed is not opened:  # The model no longer has the dimensions that the options name.
+            self._opened = fixed
+            self._settings = replace(settings, dims={}, shapes={})
+        opened = self._opened
+        settings = self._settings
+        graph = GraphAnalysis(
+            opened.model, IntegerKernelDialect() if self.backend.has_integer_kernels else opened.dialect
+        )
+        self.source = SampleSource(graph, reference, settings.dims, settings.shapes)
+        self.labels = (
+            opened.label,
+            self.backend.given_name or self.backend.label,
+            trusted.given_name or trusted.label,
+        )
+        self.files = [*opened.files, *input_files(settings.inputs)]
+        self.notes = [*opened.notes, *([_PROMPT_SKIPPED] if opened.first_step else [])]
+        self.not_compared: list[NotCompared] = []
+        self.repeats: Repeats | None = None  # If set before `prepare`, the first check times the backend.
+
+    def _skip_prompt(self, source: SampleSource) -> None:
+        """Start a growing cache at step 1, padded, so that one compile at fixed sizes serves every step."""
+        carry = self._carry
+        settings = self._settings
+        assert carry is not None and settings.steps is not None
+        if not carry.tokens:
+            return
+        if not (carry.masks and carry.positions):
+            raise UsageError(
+                f"{self.backend.name} takes only fixed sizes, so the cache must be padded, and that needs an "
+                "`attention_mask` and `position_ids`. Leave --steps out, and give one step's inputs "
+                "with --inputs."
+            )
+        seed = settings.seed
+        steps = Steps(carry, 2, source)
+        prompts = source.given(self._given) if self._given else source.generated(range(seed, seed + 1))
+        self._given = [
+            InputSet(one.label, with_room_for(settings.steps - 1, carry, one.case.feeds, one.case.expected))
+            for prompt in prompts
+            for one in [replace(next(steps.samples(replace(prompt, step=0))), label=prompt.label)]
+        ]
+        self._carry = replace(carry, slides=True)
+        self._has_more = False
+        self._opened = replace(self._opened, first_step=1)
+
+    @property
+    def sizes(self) -> tuple[Mapping[str, int], Mapping[str, Sequence[int]]]:
+        """The `dims` and `shapes` that the user pinned, unless they are fixed in the model already."""
+        return self._settings.dims, self._settings.shapes
+
+    @property
+    def reference(self) -> BackendRunner:
+        return self.source.reference
+
+    def with_reference(self, backend: Backend) -> Self:
+        made = copy.copy(self)
+        pool = self._workspace.start(backend, limited=False)
+        made.source = replace(self.source, reference=self._trusting(backend, pool))
+        return made
+
+    def _trusting(self, backend: Backend, pool: Pool) -> BackendRunner:
+        limit = TimeLimit(self._settings.timeout, is_trusted=True)
+        return BackendRunner(backend, pool, self._files, limit, self._settings.jobs or room_for_jobs())
+
+    def prepare(self) -> ModelCheck:
+        settings = self._settings
+        graph = self.source.graph
+        original = self._opened.original
+        samples, later = self._samples()
+        size = weight_bytes(graph.model) + size_in_bytes(samples[0].case.feeds)
+        jobs = settings.jobs or (min(_MOST_JOBS, room_for_jobs(size)) if self.backend.is_concurrent else 1)
+        limit = TimeLimit(settings.timeout, self.reference.slowest_run)
+        runner = BackendRunner(self.backend, self._pool, self._files, limit, jobs)
+        expected = Side(graph, self.reference)
+        tolerance = default_tolerance(self._tolerance, graph, self._rounding)
+        policy = Policy(tolerance, metric=self.metric, judged=self.judged)
+        actual = Side(graph, runner, RunOptions(repeats=self.repeats))
+        check = ModelCheck(expected, actual, samples, policy, original, later)
+        if self._carry and settings.steps:
+            starts = [sample for sample in samples if sample.step is not None]
+            check = replace(check, steps=Steps(self._carry, settings.steps, self.source), starts=starts)
+        if original:
+            self.not_compared += [*require_faithful(expected, original, self._tolerance), *check.unseen()]
+        return check
+
+    def _inputs(self) -> Iterator[InputSet]:
+        settings = self._settings
+        model = self._opened.model
+        carry = self._carry
+        implied = implied_inputs(carry) if carry else ()
+        for one in iter_inputs(settings.inputs, model, settings.dims, settings.shapes, optional=implied):
+            yield replace(one, feeds=first_step(model, carry, one.feeds)) if carry else one
+
+    def _samples(self) -> tuple[list[Sample], Batches | None]:
+        """Return the first few samples, and a way to go through the rest."""
+        settings = self._settings
+        source = self.source
+        later: Batches | None = None
+        if self._given:
+            samples = self._as_starts(source.given(self._given))
+            if self._has_more:
+                later = self._later_given
+        else:
+            seeds = range(settings.seed, settings.seed + settings.samples)
+            samples = self._as_starts(source.generated(seeds[:HELD_SAMPLES]))
+            samples += source.at_other_sizes(samples[0], settings.seed)
+            if seeds[HELD_SAMPLES:]:
+                later = partial(source.more_like, samples[0], seeds[HELD_SAMPLES:])
+        if settings.special_values:
+            samples += (special := source.with_special_values(samples[0], settings.seed))
+            self.notes += [] if special else [_NO_SPECIAL_VALUES]
+        if later and self._carry:
+            self.notes.append(f"Only the first {HELD_SAMPLES} samples ran more than one step.")
+        self.notes += dict.fromkeys(note for sample in samples for note in sample.notes)
+        if self._given and (settings.dims or settings.shapes):
+            self.notes.append(SIZES_UNUSED)
+        return samples, later
+
+    def _as_starts(self, samples: list[Sample]) -> list[Sample]:
+        return (
+            [replace(sample, step=self._opened.first_step) for sample in samples] if self._carry else samples
+        )
+
+    def _later_given(self) -> Iterator[list[Sample]]:
+        return self.source.in_batches(itertools.islice(self._inputs(), len(self._given), None))
+
+    @property
+    def _rounding(self) -> float:
+        return max(self.backend.rounding, self.reference.backend.rounding)
+
+    def oracle(self, check: ModelCheck) -> Oracle:
+        settings = ProbeSettings(self._tolerance, self._rounding)
+        return Oracle(check.actual.runner, self.reference, self.source.graph, settings)
+
+    def caveats(self, comparison: Comparison | None, notes: Iterable[str] = ()) -> dict[str, Any]:
+        """Return the `notes` and the `not_compared` of a result."""
+        left_out = (*self.not_compared, *(comparison.not_compared if comparison else ()))
+        return {
+            "notes": tuple(dict.fromkeys([*notes, *notes_on(left_out), *self.notes])),
+            "not_compared": left_out,
+        }
+
+
+def _judged(settings: Settings, model: ir.Model) -> frozenset[str]:
+    outputs = list(map(name_of, model.graph.outputs))
+    for name in (names := listed(settings.judge)):
+        if name not in outputs:
+            raise UsageError(
+                f"--judge: the model has no output {quote(name)}.{suggest(name, outputs)} "
+                f"It has {listing(map(quote, outputs))}."
+            )
+    return frozenset(names)

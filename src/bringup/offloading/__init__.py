@@ -1,0 +1,1 @@
+"""`offload`: how much of a model an accelerator takes, and why not the rest."""

@@ -1,0 +1,110 @@
+"""`offload -b`: asking a real toolchain how much of a model it takes."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from bringup.backends.abilities import Assignment, Assigns
+from bringup.backends.base import Backend
+from bringup.backends.registry import names_with
+from bringup.errors import BackendError
+from bringup.formats.opened import Opened
+from bringup.formats.registry import open_model
+from bringup.formats.sources import ModelSource
+from bringup.formats.tflite import structure_of
+from bringup.frame.wiring import require_dialect
+from bringup.offloading.reported import Reported
+from bringup.offloading.result import Mode
+from bringup.offloading.search import OffloadSearch
+from bringup.output import expanded
+from bringup.rules.rule import Rule
+from bringup.text import listing
+from bringup.values.given import OneInput
+from bringup.workarounds.rewrites import Workaround, by_rules, library_rules
+from bringup.workers import calls
+from bringup.workers.messages import Call, Reply, answer_of
+from bringup.workers.staging import ModelFiles
+from bringup.workers.workspace import Workspace
+
+
+class Toolchain:
+    """A backend that is asked where operators go. It runs in a worker, as it does in any other job."""
+
+    def __init__(
+        self, backend: Backend, workspace: Workspace, rules: Sequence[Rule], approximate: bool
+    ) -> None:
+        if not backend.can(Assigns):
+            raise BackendError(
+                f"{backend.label} does not say which nodes an accelerator takes. Use "
+                f"{', '.join(names_with(Assigns))} or ort:provider=NAME, or predict it with -t."
+            )
+        self.backend = backend
+        self.notes = list[str]()
+        self._rules = [
+            *rules,
+            *(rule for rule in library_rules(approximate=approximate) if rule not in rules),
+        ]
+        self._pool = workspace.start(backend)
+        self._files = ModelFiles(workspace.folder)
+
+    def native_file(self, source: ModelSource) -> Path | None:
+        path = expanded(Path(source)) if isinstance(source, str | os.PathLike) else Path()
+        return path if path.suffix and path.suffix.lower() == self.backend.native_suffix else None
+
+    def open(self, source: ModelSource, params: OneInput | None) -> Opened:
+        if path := self.native_file(source):
+            return Opened(structure_of(path), str(source), (path,), ())
+        require_dialect(self.backend, source)
+        return open_model(source, params, self.backend.takes)
+
+    def answers(self, source: ModelSource, model: ir.Model, modes: Sequence[Mode]) -> Iterator[Reported]:
+        """Yield an answer for each mode. Raises RunError if the toolchain fails on the model as it is."""
+        native = self.native_file(source)
+        reply = self._ask_about(native.absolute()) if native else self._ask(model)
+        exact = Reported(model, answer_of(reply, self.backend.label))
+        for mode in modes:
+            yield (answer := exact if mode == "exact" or native else self._rewritten(exact))
+            if added := Counter(
+                op.op
+                for op in answer.assignment.ops
+                if op.partition is None and not op.sources and op.op != "getitem"
+            ):
+                kinds = listing((f"{op} {times}" for op, times in added.most_common()), 4)
+                self.notes.append(
+                    f"{self.backend.label} also puts operators of its own on the host: {kinds}."
+                )
+
+    def _rewritten(self, exact: Reported) -> Reported:
+        def ask(model: ir.Model) -> Assignment | None:
+            return next(iter(self._ask(model).results), None)
+
+        loose = {rule.name for rule in self._rules if rule.approximate}
+        search = OffloadSearch(
+            exact.model, ask, self._rewrites, loose, tries_alone=self.backend.takes == "fx"
+        )
+        improved = search.improved(exact)
+        if search.is_exhausted:
+            self.notes.append(f"Rewriting stopped after {search.tries} compiles, so more may be possible.")
+        if improved.fired:
+            self.notes.append(
+                f"The figures for {self.backend.label} say what it takes, and not that its values are right."
+            )
+        return improved
+
+    def _rewrites(self, nodes: Sequence[ir.Node]) -> Iterator[Workaround]:
+        if self.backend.takes == "onnx":
+            return by_rules(nodes, self._rules)
+        from bringup.workarounds.pytorch import decompositions
+
+        return decompositions()
+
+    def _ask(self, model: ir.Model) -> Reply:
+        with self._files.temporary(model) as path:
+            return self._ask_about(path)
+
+    def _ask_about(self, path: Path) -> Reply:
+        return self._pool.call(Call(calls.assign, (path,)), math.inf)

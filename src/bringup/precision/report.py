@@ -1,0 +1,73 @@
+"""The result of `compare` on a terminal. It fits on one screen."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from bringup.precision.result import BackendShare, LayerEffect, ModelComparison
+from bringup.report.console import Screen, short_path
+from bringup.report.html import PAGE
+from bringup.text import count, duration, share, shorten, shorten_start
+
+_LAYERS = 8
+_NAME_WIDTH = 100  # Which block a node is in stands early in its name, so little may be cut off.
+
+
+def print_comparison(result: ModelComparison, folder: Path | None) -> None:
+    screen = Screen()
+    does = {"pass": "meets", "fail": "misses", "undecided": "cannot be judged by"}[result.verdict]
+    on = f" on {result.backend.backend}" if result.backend else ""
+    facts = f"{count(len(result.samples), 'sample')}, {duration(result.seconds)}"
+    screen.headline(result.verdict, f"{result.changed}{on} {does}: {result.criterion} ({facts})")
+    if result.metrics:
+        screen.line(metrics_text(result.metrics), indent=2)
+    if failing := next((one for one in result.samples if one.kind and one.score is None), None):
+        screen.line(screen.fit(f"{failing.kind}: {failing.message}", 2, 3), indent=2)
+    if result.backend:
+        screen.line(backend_text(result.backend), indent=2)
+    if result.first_difference:
+        aligned = f"{result.aligned:,} of {count(result.values, 'value')} aligned"
+        screen.line(screen.fit(f"They first part at {result.first_difference} ({aligned}).", 2, 2), indent=2)
+        screen.line(("Error of the outputs if only this layer is changed:", "bold"))
+    previous = None
+    for layer in result.layers[:_LAYERS]:
+        _print_layer(screen, layer, is_alike=previous == (layer.cause, layer.ops))
+        previous = layer.cause, layer.ops
+    if len(result.layers) > _LAYERS:
+        screen.line(f"And {count(len(result.layers) - _LAYERS, 'more layer')}: see --json.", indent=2)
+    screen.notes(result.notes, 3)
+    if result.verdict == "fail" and result.layers:
+        screen.line(
+            "To get the accuracy back: bringup repair CHANGED --original ORIGINAL --metric M --at-least X"
+        )
+    if folder:
+        screen.line(f"Report: {short_path(folder / PAGE)}", wrap=False)
+
+
+def metrics_text(metrics: Mapping[str, float]) -> str:
+    return ", ".join(
+        f"{shorten(name, 40)} {value:.6g}{' dB' * (name == 'sqnr')}" for name, value in metrics.items()
+    )
+
+
+def backend_text(found: BackendShare) -> str:
+    why = (
+        "Rounding explains that; bringup diagnose would try each node."
+        if found.is_rounding
+        else "That is more than rounding explains: run bringup diagnose."
+    )
+    return (
+        f"The error is {share(found.error_on_reference)} on the reference and "
+        f"{share(found.error_on_backend)} on "
+        f"{found.backend}, whose own is {share(found.own_error)}. {why}"
+    )
+
+
+def _print_layer(screen: Screen, layer: LayerEffect, *, is_alike: bool) -> None:
+    effect = "ruined" if layer.effect >= 1 else f"{100 * layer.effect:.2g}%"
+    more = f" (+{len(layer.nodes) - 1})" if len(layer.nodes) > 1 and not layer.is_input else ""
+    name = shorten_start(layer.place, _NAME_WIDTH)
+    screen.line((f"{effect:>8}", "bold"), f"  {name}{more}: ", (layer.cause, "red"), wrap=False)
+    if not is_alike:
+        screen.line(
+            (screen.fit(f"{layer.explanation[:1].upper()}{layer.explanation[1:]}.", 10, 3), "dim"), indent=10
+        )

@@ -1,0 +1,57 @@
+"""What `profile` returns: the times of a model and of its layers. All times are in seconds for one run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from bringup.results.timing import Timing
+
+
+@dataclass(frozen=True)
+class LayerTime:
+    nodes: tuple[str, ...]  # Several, if they were fused. None, for work that the backend added.
+    ops: tuple[str, ...]
+    seconds: float
+    reference_seconds: float | None  # None if the reference could not time these nodes.
+    multiply_adds: int
+    kernel: str = ""  # What the backend's profiler calls it.
+    timed_as: str | None = None  # A node of the same operator, settings and shapes that was timed for it.
+
+
+@dataclass(frozen=True)
+class FasterForm:
+    rule: str
+    nodes: tuple[str, ...]  # The layer's, and those of the layers like it.
+    layer: Timing
+    whole: Timing  # With the rule applied at all of `nodes`. Its outputs were checked.
+
+
+@dataclass(frozen=True)
+class SlowLayer:
+    """The layer that loses the most time against the reference, cut out and timed alone on both."""
+
+    nodes: tuple[str, ...]
+    ops: tuple[str, ...]
+    timing: Timing
+    reference_timing: Timing
+    reproducer: Path
+    rules_tried: tuple[str, ...] = ()
+    faster: FasterForm | None = None
+
+
+@dataclass(frozen=True)
+class Profile:
+    # `fail`: the outputs are wrong, or there are none. `undecided`: the budget ended it early.
+    verdict: Literal["measured", "fail", "undecided"]
+    model: str
+    backend: str
+    reference: str
+    timing: Timing | None = None
+    reference_timing: Timing | None = None
+    compile_seconds: float | None = None
+    method: Literal["profiler", "cuts"] | None = None  # How the layers were timed on the backend.
+    layers: tuple[LayerTime, ...] = ()  # The costliest first.
+    accounted: float | None = None  # The sum of the layers, as a share of the whole.
+    slowest: SlowLayer | None = None
+    message: str = ""  # Why it fails.
+    notes: tuple[str, ...] = ()

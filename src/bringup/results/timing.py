@@ -1,0 +1,17 @@
+"""How long a model takes. All times are in seconds for one run."""
+
+from dataclasses import dataclass
+
+_CLOCK_NOISE = 20e-6  # Calling any runtime from Python takes about this long, and it varies by as much.
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float  # The median.
+    low: float  # The middle half of the runs lies between these two.
+    high: float
+    runs: int  # Warm ones. With none, the times are those of the first run.
+
+    def exceeds(self, other: "Timing", factor: float) -> bool:
+        """Say whether these runs take over `factor` times the other's, even where noise favours them."""
+        return self.low > factor * other.high + _CLOCK_NOISE

@@ -1,0 +1,176 @@
+"""A sweep's matrix: on a terminal, and as JSON, CSV and JUnit XML."""
+
+import json
+from collections import Counter
+from dataclasses import astuple, fields
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from bringup.errors import UsageError
+from bringup.output import OutputFolder, begins_with, write_text
+from bringup.report.console import Screen, short_path
+from bringup.report.html import PAGE
+from bringup.report.json import REPORT, SCHEMA, claim_report, write_report
+from bringup.report.tables import to_csv
+from bringup.results.timing import Timing
+from bringup.sweeping.result import Cell, CellFault, Sweep, Tally, Trial
+from bringup.text import count, duration, printable, shorten, shorten_start
+
+_ROWS = 12
+_FAULTS = 8
+_CELL_FIELDS = ("model", "backend", "verdict", "new", "faults", "seconds", "message")
+_SUPPORT_FIELDS = ("operator", "backend", "passed", "tests")
+_OUTCOMES = tuple(field.name for field in fields(Tally))
+_TYPE_FIELDS = ("operator", "backend", "type", *_OUTCOMES)
+
+
+def from_json(kind: Any, entry: dict[str, Any]) -> Any:
+    known = {field.name: entry[field.name] for field in fields(kind) if field.name in entry}
+    return kind(**{key: tuple(item) if isinstance(item, list) else item for key, item in known.items()})
+
+
+def read_cells(path: Path) -> list[Cell]:
+    report = json.loads(path.read_bytes())
+    if report["schema"] != SCHEMA:
+        found = shorten(json.dumps(report["schema"]), 40)
+        raise ValueError(f"its schema is {found}, and this release reads the number {SCHEMA}")
+    inner = {"faults": CellFault, "trials": Trial}
+
+    def read_cell(cell: dict[str, Any]) -> Any:
+        lists = {key: [from_json(inner[key], one) for one in cell.get(key, ())] for key in inner}
+        timing = cell.get("timing") and from_json(Timing, cell["timing"])
+        return from_json(Cell, cell | lists | {"timing": timing if timing and timing.seconds > 0 else None})
+
+    return list(map(read_cell, report["results"]))
+
+
+def read_baseline(path: Path) -> list[Cell]:
+    try:
+        return read_cells(path)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise UsageError(f"--baseline: {path} is not the report.json of a sweep ({error}).") from error
+
+
+def claim_matrix(folder: OutputFolder) -> None:
+    claim_report(folder)
+    folder.claim("report.csv", begins_with(to_csv([_CELL_FIELDS]).encode()))
+    folder.claim("support.csv", begins_with(to_csv([_SUPPORT_FIELDS]).rstrip().encode()))
+    folder.claim("support-by-type.csv", begins_with(to_csv([_TYPE_FIELDS]).encode()))
+    folder.claim("junit.xml", begins_with(b'<testsuites name="bringup sweep"'))
+
+
+def write_matrix(folder: Path, result: Sweep) -> None:
+    write_report(folder, result, "sweeping/report")
+    cells = [
+        (
+            c.model,
+            c.backend,
+            c.verdict,
+            c.new,
+            "; ".join(map(title_of, c.faults)),
+            f"{c.seconds:.2f}",
+            c.message,
+        )
+        for c in result.results
+    ]
+    write_text(folder / "report.csv", to_csv([_CELL_FIELDS, *cells]))
+    write_text(folder / "junit.xml", _junit(result))
+    if result.support:
+        rows = [
+            (one.operator, one.backend, one.passed, one.tests, *astuple(one.trials), "; ".join(one.breaks))
+            for one in result.support
+        ]
+        write_text(folder / "support.csv", to_csv([(*_SUPPORT_FIELDS, *_OUTCOMES, "breaks"), *rows]))
+        by_type = [
+            (one.operator, one.backend, dtype, *astuple(tally))
+            for one in result.support
+            for dtype, tally in one.by_type.items()
+        ]
+        write_text(folder / "support-by-type.csv", to_csv([_TYPE_FIELDS, *by_type]))
+
+
+def title_of(fault: Any) -> str:
+    return f"{' + '.join(dict.fromkeys(fault.ops))}: {fault.kind}{' (disputed)' * fault.disputed}"
+
+
+def _junit(result: Sweep) -> str:
+    root = ElementTree.Element("testsuites", name="bringup sweep")
+    for backend in dict.fromkeys(cell.backend for cell in result.results):
+        suite = ElementTree.SubElement(root, "testsuite", name=printable(backend))
+        tags = Counter[str]()
+        for cell in (cell for cell in result.results if cell.backend == backend):
+            names = {
+                "classname": printable(backend),
+                "name": printable(cell.model),
+                "time": f"{cell.seconds:.3f}",
+            }
+            case = ElementTree.SubElement(suite, "testcase", names)
+            if cell.verdict != "pass":
+                tag = "error" if cell.verdict in ("error", "undecided") else "failure"
+                tag = tag if cell.new else "skipped"  # The baseline has it too.
+                tags[tag] += 1
+                note = ElementTree.SubElement(case, tag, type=cell.verdict, message=printable(cell.message))
+                note.text = "\n".join(printable(f"{title_of(f)} {f.reproducer or ''}") for f in cell.faults)
+        numbers = {
+            "tests": len(suite),
+            "failures": tags["failure"],
+            "errors": tags["error"],
+            "skipped": tags["skipped"],
+        }
+        suite.attrib |= {key: str(number) for key, number in numbers.items()}
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, "unicode", xml_declaration=False) + "\n"
+
+
+def print_sweep(result: Sweep, folder: Path) -> None:
+    screen = Screen()
+    cells = result.results
+    backends, models = (
+        list(dict.fromkeys(getattr(cell, key) for cell in cells)) for key in ("backend", "model")
+    )
+    failing = sum(cell.verdict != "pass" for cell in cells)
+    new = f", {sum(cell.new for cell in cells)} of them new" if result.has_baseline else ""
+    sentence = (
+        f"{count(len(models), 'model')} on {count(len(backends), 'backend')}: {failing:,} not passing{new}"
+    )
+    screen.headline(result.verdict, f"{sentence} ({duration(result.seconds)})")
+    if len(models) <= _ROWS:
+        words = {
+            (c.model, c.backend): f"{c.verdict} (new)" if c.new and result.has_baseline else c.verdict
+            for c in cells
+        }
+        rows = [
+            (shorten_start(model, 44), *(words.get((model, backend), "") for backend in backends))
+            for model in models
+        ]
+        screen.table(("model", *backends), rows)
+    else:
+        tally = Counter((c.backend, c.faults[0].kind if c.verdict == "fail" else c.verdict) for c in cells)
+        kinds = sorted({kind for _, kind in tally}, key=lambda kind: (kind != "pass", kind))
+        rows = [(kind, *(f"{tally[backend, kind]:,}" for backend in backends)) for kind in kinds]
+        screen.table(("", *backends), rows, range(1, len(backends) + 1))
+    for fault in result.faults[:_FAULTS]:
+        screen.line(
+            screen.fit(f"{fault.backend}, {title_of(fault)} in {count(len(fault.models), 'model')}", 2),
+            indent=2,
+        )
+    if len(result.faults) > _FAULTS:
+        screen.line(f"And {count(len(result.faults) - _FAULTS, 'more distinct fault')}.", indent=2)
+    for cell in [cell for cell in cells if cell.verdict == "slow"][:_FAULTS]:
+        screen.line(
+            screen.fit(f"{cell.backend}, {shorten_start(cell.model, 44)}: {cell.message}", 2, 2), indent=2
+        )
+    passing = [cell for cell in cells if cell.verdict == "pass" and not cell.operator]
+    if any(cell.slowdown for cell in cells) and (untimed := sum(not cell.slowdown for cell in passing)):
+        screen.line(f"The speed of {count(untimed, 'result')} was not compared: the baseline has no time.")
+    screen.notes(
+        list(dict.fromkeys(shorten(cell.message, 200) for cell in cells if cell.verdict == "error")), 3
+    )
+    if result.resumed:
+        screen.line(
+            f"Reused {count(result.resumed, 'result')} of a stopped sweep, whose files are unchanged."
+        )
+    if not result.finished:
+        screen.line(("Unfinished. Run the same command again to resume.", "yellow"))
+    screen.line(f"Report: {short_path(folder / PAGE)}, with {REPORT}, report.csv and junit.xml", wrap=False)

@@ -1,0 +1,186 @@
+"""Each guard against false blame by itself: on a case that it must stop, and on one that it must not."""
+
+import os
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+import pytest
+
+import bringup
+from bringup.comparison.recording import record
+from bringup.diagnosis import vetting
+from bringup.diagnosis.prober import CutProber
+from bringup.diagnosis.program import GraphProgram
+from bringup.diagnosis.steadiness import Steadiness
+from bringup.frame.options import Settings
+from bringup.frame.startup import start_job
+from bringup.search.failure import is_fault
+from tests.support import planted
+from tests.support.models import chain, text_model
+
+
+@contextmanager
+def failing(model, backend, *names, **options):
+    """Yield the named nodes as a suspect. They must fail."""
+    with start_job(model, backend, Settings(**options)) as job:
+        check = job.prepare()
+        recording = record(job.reference, job.source.graph, check.samples[0].case.feeds)
+        prober = CutProber(program := GraphProgram(recording, dynamic=False), job.oracle(check))
+        nodes = program.numbers(names)
+        failure = prober.probe(nodes)
+        assert is_fault(failure)
+        yield vetting.Suspect(prober, nodes, failure, program.everything)
+
+
+def names_of(suspect):
+    return suspect.prober.program.names(suspect.guilty)
+
+
+def test_errors_that_only_add_up_are_drift():
+    def each_a_little_high(path, feeds):
+        model = onnx.load(path)
+        for node in list(model.graph.node):
+            node.op_type = "Mul"
+            node.input.append("gain")
+        model.graph.initializer.append(onnx.helper.make_tensor("gain", 1, [], [1.00009]))
+        return planted.run_changed(model, path, feeds)
+
+    with failing(
+        chain(*["Identity"] * 3), each_a_little_high, "identity0", "identity1", "identity2"
+    ) as suspect:
+        assert vetting.dismiss_accumulated_rounding(suspect).reason == "drift"
+    with failing(chain("Tanh", "Neg"), planted.fuses_tanh_and_neg, "tanh0", "neg1") as suspect:
+        assert vetting.dismiss_accumulated_rounding(suspect) is suspect
+
+
+def test_a_node_that_only_enlarges_an_error_is_dropped():
+    model = text_model(
+        "g (float[8] x) => (float[8] y) <float k = {100}> { [bend] t = Tanh(x) [gain] y = Mul(t, k) }"
+    )
+    with failing(model, planted.wrong_tanh, "bend", "gain", rtol=0, atol=2) as suspect:
+        assert suspect.prober.probe(suspect.prober.program.numbers({"bend"})) is None
+        assert names_of(vetting.drop_amplifiers(suspect)) == ("bend",)
+
+
+class TwoFusions(bringup.Backend):
+    """It fuses four nodes wrongly, or failing that, the first three of them."""
+
+    name, known_options = "fusions", ("off",)
+
+    def compile(self, path):
+        names = {node.name for node in onnx.load(path).graph.node}
+        fired = "four" if "neg3" in names else "three"
+        is_wrong = names >= {"sin0", "neg1", "atan2"} and fired not in self.options.get("off", "")
+        return lambda feeds: (planted.always_off if is_wrong else planted.healthy)(path, feeds)
+
+    def switches(self, path):
+        return ["three", "four"]
+
+    def without(self, switches):
+        return TwoFusions({"off": "+".join(switches)})
+
+
+def test_a_part_of_a_fused_pattern_gives_way_to_the_whole():
+    three = "sin0", "neg1", "atan2"
+    with failing(chain("Sin", "Neg", "Atan", "Neg", "Abs"), TwoFusions(), *three) as suspect:
+        assert names_of(vetting.widen_to_whole_fusion(suspect)) == (*three, "neg3")
+    with failing(chain("Sin", "Neg", "Atan", "Abs", "Abs"), TwoFusions(), *three) as suspect:
+        assert vetting.widen_to_whole_fusion(suspect) is suspect
+
+
+RESHAPED = """g (float[2,3] x) => (float[2,3] y) {
+    [measure] s = Shape(x) [bend] t = Tanh(x) [fit] y = Reshape(t, s) }"""
+
+
+def test_a_failure_that_only_the_cut_causes_is_dismissed():
+    def wrong_integer_outputs(path, feeds):
+        return [y + (y.dtype.kind == "i") for y in planted.healthy(path, feeds)]
+
+    with failing(text_model(RESHAPED), wrong_integer_outputs, "measure") as suspect:
+        assert vetting.dismiss_effect_of_cut(suspect).reason == "cut"
+    with failing(text_model(RESHAPED), planted.wrong_tanh, "bend", "fit") as suspect:
+        assert vetting.dismiss_effect_of_cut(suspect) is suspect
+
+
+class NoReader(bringup.Backend):
+    """It cannot compile a Tanh that is read by one of these operators."""
+
+    name, known_options = "readers", ("ops",)
+
+    def compile(self, path):
+        nodes = onnx.load(path).graph.node
+        bent = {node.output[0] for node in nodes if node.op_type == "Tanh"}
+        if any(node.input[0] in bent and node.op_type in self.options["ops"] for node in nodes):
+            raise RuntimeError("The rank is not known")
+        return lambda feeds: planted.healthy(path, feeds)
+
+
+@pytest.mark.parametrize(("ops", "guilty"), [("Neg Identity", ("tanh0",)), ("Neg", ("tanh0", "neg1"))])
+def test_a_reader_is_excused_only_if_any_operator_would_do(ops, guilty):
+    with failing(chain("Tanh", "Neg"), NoReader({"ops": ops}), "tanh0", "neg1") as suspect:
+        assert names_of(vetting.excuse_replaceable_readers(suspect)) == guilty
+
+
+def test_the_same_fault_at_another_place_is_known():
+    with failing(chain("Tanh", "Neg", "Tanh"), planted.wrong_tanh, "tanh0") as first:
+        second, other = (replace(first, nodes=frozenset([node]), known={first.key}) for node in (2, 1))
+        assert vetting.dismiss_known_fault(second).reason == "known"
+        assert vetting.dismiss_known_fault(other) is other
+
+
+def test_nodes_that_the_reference_cannot_run_alone_are_not_blamed():
+    def needs_two_nodes(path, feeds):
+        assert len(onnx.load(path).graph.node) > 1
+        return planted.healthy(path, feeds)
+
+    with failing(chain("Tanh", "Neg"), planted.wrong_tanh, "tanh0", reference=needs_two_nodes) as suspect:
+        assert vetting.answer_by_reference(suspect).reason == "doubt"
+        assert vetting.answer_by_reference(replace(suspect, nodes=suspect.rest)).case.expected.keys() == {
+            "v2"
+        }
+
+
+def test_a_failure_that_does_not_recur_is_not_blamed():
+    def wrong_once(path, feeds):
+        mark = Path(os.environ["TMPDIR"], "called")
+        run = planted.healthy if mark.exists() else planted.wrong_tanh
+        mark.touch()
+        return run(path, feeds)
+
+    with failing(chain("Tanh"), wrong_once, "tanh0") as suspect:
+        assert vetting.repeat_in_fresh_process(vetting.answer_by_reference(suspect)).reason == "doubt"
+    with failing(chain("Tanh"), planted.wrong_tanh, "tanh0") as suspect:
+        assert vetting.repeat_in_fresh_process(vetting.answer_by_reference(suspect)).steadiness.rate == 1
+
+
+def test_a_node_that_luck_kept_in_is_dropped():
+    with failing(chain("Tanh", "Neg"), planted.sometimes_wrong_tanh, "tanh0", "neg1") as suspect:
+        assert vetting.rule_out_luck(suspect) is suspect
+        again = vetting.rule_out_luck(replace(suspect, steadiness=Steadiness(2 / 3, flaky=True)))
+        assert names_of(again) == ("tanh0",) and again.prober.oracle.settings.attempts > 4
+
+
+def test_a_probe_is_remembered_only_under_its_own_settings():
+    with failing(chain("Tanh"), planted.wrong_tanh, "tanh0") as suspect:
+        prober, runner = suspect.prober, suspect.prober.oracle.runner
+        loose = prober.using(tolerance=replace(prober.oracle.settings.tolerance, atol=9))
+        assert [loose.probe(suspect.nodes), prober.probe(suspect.nodes)] == [None, suspect.failure]
+        assert runner.probes == 2
+
+
+def test_a_probe_that_is_expected_twice_is_compiled_once(tmp_path):
+    log = tmp_path / "compiles"
+
+    def counting(path, feeds):
+        with log.open("a") as file:
+            file.write(f"{len(onnx.load(path).graph.node)}")
+        return planted.wrong_tanh(path, feeds)
+
+    with failing(chain("Tanh", "Neg", "Abs"), counting, "tanh0", jobs=2) as suspect:
+        rest = suspect.rest - suspect.nodes
+        suspect.prober.expect(rest)
+        suspect.prober.expect(rest)
+        assert suspect.prober.probe(rest) is None
+    assert log.read_text() == "12"
