@@ -126,3 +126,13 @@ def test_a_large_state_is_traced_back_to_the_step_at_which_it_passes_the_toleran
         return bringup.diagnose(model, lanes.concat_decays, tmp_path, inputs=inputs, steps=24).drift.step
 
     assert 3 < first_bad_step(70_000) == first_bad_step(7) < 20
+
+
+def test_one_output_feeds_two_inputs_and_two_outputs_do_not_feed_one():
+    model = text_model(
+        "g (float[1] x, float[1] s, float[1] t) => (float[1] y, float[1] n) { n = Add(s, x) y = Add(t, x) }"
+    )
+    outputs = bringup.run(model, inputs={"x": [1.0]}, steps=3, feed={"n": ("s", "t")}).outputs
+    assert (outputs["n"].item(), outputs["y"].item()) == (3, 3)
+    with pytest.raises(bringup.UsageError, match="'s' is given both 'n' and 'y'"):
+        bringup.run(model, steps=3, feed={"n": "s", "y": "s"})

@@ -34,6 +34,7 @@ from bringup.graph.walk import defined, name_of, reads, real_inputs
 from bringup.output import expanded
 from bringup.text import count, listing, printable, quote, shorten, suggest
 from bringup.values.arrays import Value
+from bringup.values.carry import Feed
 from bringup.values.decoders import carry_of
 from bringup.values.fit import fit
 from bringup.values.given import OneInput
@@ -150,9 +151,7 @@ class Session:
         """Queue a run and return its future. Bad inputs raise at once, and good ones are copied."""
         return self._queue.submit(self._execute, copy.deepcopy(self._feeds(positional, named)))
 
-    def run_steps(
-        self, steps: int, inputs: Mapping[str, Any], feed: Mapping[str, str] | None = None
-    ) -> dict[str, Value]:
+    def run_steps(self, steps: int, inputs: Mapping[str, Any], feed: Feed | None = None) -> dict[str, Value]:
         """Run step after step from `inputs`, carrying state in the worker, and return the last outputs.
 
         `feed` maps outputs to inputs, as `--feed` does. A decoder's chosen tokens are added as `tokens`.

@@ -1,10 +1,13 @@
 """How one step of a recurrent model or a decoder leads to the next. Workers import this, so it is light."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+
+Feed: TypeAlias = Mapping[str, str | Sequence[str]]  # From an output to the input, or inputs, that take it.
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,14 @@ class Carry:
 
     def advance(self, feeds: Mapping[str, Any], outputs: Mapping[str, Any], token: Any) -> dict[str, Any]:
         following = dict(feeds)
+        taken: set[str] = set()
         for name, output in self.state.items():
             # A merged decoder gives an empty stand-in for the encoder's keys, once it has been given them.
             if not (self.flags and np.size(outputs[output]) == 0):
-                following[name] = outputs[output]
+                # A backend may write to its inputs, so two that take one output must not share it.
+                is_shared = output in taken
+                following[name] = copy.deepcopy(outputs[output]) if is_shared else outputs[output]
+                taken.add(output)
         if self.tokens:
             following[self.tokens] = token.reshape(-1, 1).astype(feeds[self.tokens].dtype)
         for name in self.masks:

@@ -1,7 +1,6 @@
 """Working out from a model's names how its steps follow one another, and what its first step leaves out."""
 
 import re
-from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -11,17 +10,18 @@ from bringup.graph.shapes import dims_of
 from bringup.graph.walk import name_of, real_inputs
 from bringup.text import listing, quote, suggest
 from bringup.values.arrays import Array, Feeds, Value, shape_of
-from bringup.values.carry import Carry
+from bringup.values.carry import Carry, Feed
 
 _PAST = re.compile(r"past(_key_values?)?")
 _TOKENS = ("decoder_input_ids", "input_ids")
 
 
-def carry_of(model: ir.Model, feed: Mapping[str, str]) -> Carry:
-    """`feed` maps outputs to the inputs that they become. The usual names of a key-value cache need none."""
+def carry_of(model: ir.Model, feed: Feed) -> Carry:
+    """The usual names of a key-value cache need no `feed`."""
     inputs = {name_of(value): value for value in real_inputs(model.graph)}
     outputs = {name_of(value): value for value in model.graph.outputs}
-    for output, name in feed.items():
+    fed = _outputs_by_input(feed)
+    for name, output in fed.items():
         for given, known, noun in ((output, outputs, "output"), (name, inputs, "input")):
             if given not in known:
                 raise UsageError(
@@ -38,7 +38,7 @@ def carry_of(model: ir.Model, feed: Mapping[str, str]) -> Carry:
         for name in inputs
         if (rest := _PAST.sub("", name, count=1)) != name and rest in presents
     }
-    state = cache | {name: output for output, name in feed.items()}
+    state = cache | fed
     if not state:
         raise UsageError(
             "--steps needs state to carry, and this model has no `present` outputs for "
@@ -60,6 +60,20 @@ def carry_of(model: ir.Model, feed: Mapping[str, str]) -> Carry:
         flags=tuple(name for name in free if name == "use_cache_branch"),
         slides=slides,
     )
+
+
+def _outputs_by_input(feed: Feed) -> dict[str, str]:
+    fed: dict[str, str] = {}
+    for output, names in feed.items():
+        if not names:
+            raise UsageError(f"--feed: {quote(output)} goes to no input. Write it as OUTPUT=INPUT.")
+        for name in [names] if isinstance(names, str) else names:
+            if fed.setdefault(name, output) != output:
+                raise UsageError(
+                    f"--feed: the input {quote(name)} is given both {quote(fed[name])} and {quote(output)}. "
+                    "Keep one of them."
+                )
+    return fed
 
 
 def _is_longer(present: ir.Value, past: ir.Value) -> bool:
