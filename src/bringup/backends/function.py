@@ -16,7 +16,7 @@ from bringup.backends.base import Backend, Explanation, Runner
 from bringup.backends.reopening import opening_by_pickle, opening_by_spec
 from bringup.backends.scripts import own_copy, script_of
 from bringup.errors import BackendError
-from bringup.user_code import find_function, import_file
+from bringup.user_code import files_behind, find_function, import_file
 
 Function = Callable[[str, dict[str, Any]], Any]
 _SAFE_TO_PRELOAD = ("onnx", "onnxruntime", "torch")
@@ -78,7 +78,7 @@ class _UserBackend(Backend):
                         importlib.import_module(name)
 
     def sources(self) -> list[Path]:
-        return [self.source] if self.source and os.path.isfile(self.source) else []
+        return files_behind(self.source) if self.source and os.path.isfile(self.source) else []
 
     def explain(self, error: BaseException) -> Explanation:
         plain = super().explain(error)

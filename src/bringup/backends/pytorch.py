@@ -16,7 +16,7 @@ from typing import Any, ClassVar, Self
 from bringup.backends.base import NOTHING_COMPILED, Backend, Explanation, Runner
 from bringup.errors import BackendError
 from bringup.text import source_of, suggest
-from bringup.user_code import find_function, import_file
+from bringup.user_code import files_behind, find_function, import_file, is_python
 
 Compiled = Callable[..., Any]
 
@@ -296,7 +296,7 @@ class Fx(TorchBackend):
             self._name = str(getattr(spec, "__name__", "function"))
         else:
             file, _, self._name = spec.rpartition(":")
-            if not self._name or self._name.endswith(".py") or (file and not Path(file).is_file()):
+            if not self._name or is_python(self._name) or (file and not Path(file).is_file()):
                 raise BackendError("Write it as fx:NAME, or as fx:FILE.py:FUNCTION with a file that exists.")
             self._file = Path(file).absolute() if file else None
         self.name = f"fx:{self._file.name}:{self._name}" if self._file else f"fx:{self._name}"
@@ -329,7 +329,7 @@ class Fx(TorchBackend):
         return [compile_by_name], {"name": self._name, "options": None}
 
     def sources(self) -> list[Path]:
-        return [*super().sources(), *([self._file] if self._file else [])]
+        return [*super().sources(), *(files_behind(self._file) if self._file else [])]
 
     @property
     def identity(self) -> str:

@@ -110,7 +110,7 @@ def resolve(spec: BackendSpec) -> Backend:
     name, _, settings = (spec := usual_spelling(spec)).partition(":")
     if name in BUILT_IN or name == "fx":
         return _built_in(name, settings)
-    if found := re.fullmatch(r"(.+\.py)(?::(.*))?", spec):
+    if found := re.fullmatch(r"(.+\.py)(?::(.*))?", spec, re.IGNORECASE):
         return _file_function(found[1], found[2])
     return _plugin(name, parse_options(settings))
 

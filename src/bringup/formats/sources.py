@@ -24,7 +24,7 @@ SUFFIXES = {".onnx": "onnx", ".onnxtxt": "onnx", ".relay": "relay", ".mge": "meg
 def format_of(source: object) -> str:
     """Name a model's format. Whatever is no other is ONNX, whose loader can say what else it may be."""
     if isinstance(source, str | os.PathLike):
-        is_python = re.fullmatch(r".+\.py(:\w*)?", os.fspath(source))
+        is_python = re.fullmatch(r".+\.py(:\w*)?", os.fspath(source), re.IGNORECASE)
         return "pytorch" if is_python else SUFFIXES.get(Path(source).suffix.lower(), "onnx")
     torch = sys.modules.get("torch")
     exported = torch is not None and isinstance(source, torch.export.ExportedProgram)

@@ -13,6 +13,7 @@ from bringup.errors import UsageError
 from bringup.rules import builtin
 from bringup.rules.rule import Rule
 from bringup.text import printable, quote, shorten, suggest
+from bringup.user_code import is_python
 
 RuleSpec = str | os.PathLike[str] | Rule
 
@@ -56,8 +57,8 @@ def rule_files(specs: Iterable[RuleSpec]) -> list[Path]:
 
 def _file_and_name(spec: str | os.PathLike[str]) -> tuple[Path, str] | None:
     text = os.fspath(spec)
-    file, _, name = (text, "", "") if text.endswith(".py") else text.rpartition(":")
-    return (Path(os.path.expanduser(file)), name) if file.endswith(".py") else None
+    file, _, name = (text, "", "") if is_python(text) else text.rpartition(":")
+    return (Path(os.path.expanduser(file)), name) if is_python(file) else None
 
 
 def _resolve(spec: RuleSpec) -> tuple[tuple[Rule, ...], bool]:

@@ -12,7 +12,7 @@ import numpy as np
 from bringup.errors import UsageError
 from bringup.output import expanded
 from bringup.text import printable, quote, shorten, suggest
-from bringup.user_code import find_function
+from bringup.user_code import find_function, is_python
 from bringup.values.arrays import Array, Feeds, flatten, is_float, is_text, norm, widen
 
 MetricFunction: TypeAlias = Callable[[Any, Any, Any], float]
@@ -153,7 +153,7 @@ def open_metric(spec: MetricSpec | None, at_least: float | None) -> Metric | Non
     if callable(spec):
         return Metric(getattr(spec, "__name__", "metric"), spec, at_least)
     file, _, function = expanded(spec).rpartition(":")
-    if file.endswith(".py") or spec.endswith(".py"):
+    if is_python(file) or is_python(spec):
         if not Path(file).is_file() or not function:
             raise UsageError(
                 f"Give --metric as FILE.py:FUNCTION, with a file that exists, not {quote(spec)}."

@@ -19,7 +19,7 @@ from torch.utils import _pytree as pytree
 
 from bringup.errors import ModelError
 from bringup.text import printable, shorten
-from bringup.user_code import find_function
+from bringup.user_code import find_function, is_python
 
 _FORM = "(module, example_inputs), with the inputs a tuple, a dict by keyword, or one tensor"
 _CACHE = "This kind of cache cannot be exported. Pass use_cache=False, or set model.config.use_cache = False."
@@ -50,7 +50,7 @@ class TorchProgram:
     @property
     def code_file(self) -> str | None:
         """The Python file that defines the model, and any custom operators that it calls."""
-        if self.file and self.file.suffix == ".py":
+        if self.file and is_python(self.file):
             return str(self.file)
         return getattr(inspect.getmodule(type(self.module)), "__file__", None)
 
@@ -92,7 +92,7 @@ def open_program(source: Any) -> TorchProgram:
             raise ModelError(f"{label}: there is no such file. Check the path.")
         with explained(label, "is not a program that this version of torch can load; export it again"):
             return _from_objects(torch.export.load(label), label, Path(label))
-    name, _, function = label.rpartition(":") if not label.endswith(".py") else (label, "", "")
+    name, _, function = label.rpartition(":") if not is_python(label) else (label, "", "")
     if not os.path.isfile(name):
         raise ModelError(f"{name}: there is no such file. Check the path.")
     if not function:

@@ -10,6 +10,9 @@ from typing import Any
 
 from bringup.errors import BackendError
 from bringup.text import quote
+from bringup.user_code.files import files_behind, is_python
+
+__all__ = ["files_behind", "find_function", "find_python", "import_file", "is_python"]
 
 
 def import_file(file: str) -> Any:
@@ -18,7 +21,7 @@ def import_file(file: str) -> Any:
     import sys
     import types
 
-    name = f"user_{os.path.basename(file).removesuffix('.py')}"
+    name = f"user_{os.path.splitext(os.path.basename(file))[0]}"
     with open(file, "rb") as opened:
         source = opened.read()
     if getattr(sys.modules.get(name), "__source__", None) != (file, source):
