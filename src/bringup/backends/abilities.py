@@ -100,6 +100,13 @@ class Assigns(Protocol):
 
 
 @runtime_checkable
+class SharesWork(Protocol):
+    """For a backend that has a host, where `assign` does not say what is left to that."""
+
+    def work_taken(self, path: Path, feeds: Mapping[str, Any]) -> WorkTaken: ...
+
+
+@runtime_checkable
 class TimesKernels(Protocol):
     """For `profile`."""
 
@@ -169,6 +176,14 @@ class KernelTime:
     reads: tuple[str, ...] | None = None
     # If given, it computes a node of one of these operators, though `names` may be only of those after it.
     begins_with: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class WorkTaken:
+    """Whether a backend itself runs any of a model's nodes, and any of its multiply-adds."""
+
+    nodes: bool
+    multiply_adds: bool
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
 
+from bringup.backends.abilities import Assigns
 from bringup.backends.traits import Traits
 from bringup.backends.versions import installed_version
 from bringup.errors import BackendError, BringupError, CrashError, Kind, SetupError
@@ -113,6 +114,11 @@ class Backend(Traits, ABC):
         if not self.can(ability):
             raise NotImplementedError(f"{self.label} lacks the ability {ability.__name__}")
         return cast(Ability, self)
+
+    @property
+    def falls_back_on(self) -> str:
+        """What silently runs the nodes that it does not take, in words. Empty if nothing does."""
+        return "its host" if self.can(Assigns) else ""
 
     def sources(self) -> list[Path]:
         """Return the files and folders whose change may change what this backend computes."""

@@ -10,6 +10,7 @@ from typing import ClassVar, Self
 
 from bringup.backends.abilities import CompilesInStages, HasOwnForm, NamesFailingPass, Switches, stages_of
 from bringup.backends.base import Backend, Explanation
+from bringup.backends.ort import OnnxRuntime, Reference
 from bringup.errors import CrashError, SetupError
 
 
@@ -31,6 +32,25 @@ def blaming(backend: Backend, *, compiling: bool) -> Iterator[None]:
         raise
     except Exception as error:
         raise PartError(backend, compiling, error) from error
+
+
+def is_usual_host(backend: Backend) -> bool:
+    return isinstance(backend, OnnxRuntime) and backend.is_on_cpu
+
+
+def parts_under_test(parts: Sequence[Backend]) -> list[Backend]:
+    """Of backends that share a model, return those that a check is about.
+
+    ONNX Runtime on the CPU is only the host of any other, and the reference is the host even of that.
+    """
+    others = [part for part in parts if not is_usual_host(part)]
+    return others or [part for part in parts if not isinstance(part, Reference)] or list(parts)
+
+
+def host_among(parts: Sequence[Backend], tested: Sequence[Backend]) -> str:
+    """Return `falls_back_on` for backends that share a model."""
+    hosts = (part.falls_back_on if part in tested else part.label for part in parts)
+    return " and ".join(dict.fromkeys(filter(None, hosts)))
 
 
 class Composite(Backend):
@@ -92,6 +112,10 @@ class Wrapper(Composite):
 
     def can(self, ability: type) -> bool:
         return ability in self.forwards and self.backend.can(ability)
+
+    @property
+    def falls_back_on(self) -> str:
+        return self.backend.falls_back_on
 
     def explain(self, error: BaseException) -> Explanation:
         is_ours = isinstance(error, PartError | CrashError)

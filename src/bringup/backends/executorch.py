@@ -157,6 +157,10 @@ class ExecuTorch(ExportingBackend):
         # No runtime has the TOSA delegate: it is what an Arm compiler takes as its input.
         return super().can(ability) and (ability is not Saves or self._delegate != "tosa")
 
+    @property
+    def falls_back_on(self) -> str:
+        return {"xnnpack": "executorch:delegate=portable", "tosa": "PyTorch", "portable": ""}[self._delegate]
+
     def switches(self, path: Path) -> list[str]:
         return [] if self._delegate == "portable" else ["delegate"]
 

@@ -90,6 +90,10 @@ class LiteRt(ExportingBackend):
         # A delegate takes every operator that it can, and a phone has no PyTorch to fall back on.
         return super().can(ability) and ability is not FallsBack
 
+    @property
+    def falls_back_on(self) -> str:
+        return "litert:kernels=builtin" if self._kernels == "xnnpack" else ""
+
     def switches(self, path: Path) -> list[str]:
         names = list(_KERNELS)
         return [f"{name}-kernels" for name in names[names.index(self._kernels) : -1]]

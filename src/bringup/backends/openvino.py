@@ -158,7 +158,7 @@ class OpenVino(Backend):
                 rest = add_inputs(add_outputs(source, read), [name_of(v) for n in lacking for v in writes(n)])
                 save(rest, path := Path(folder, "rest.onnx"))
             core = openvino.Core()
-            taken = core.query_model(model := core.read_model(str(path)), *self._settings().values())
+            taken = self._taken(core, model := core.read_model(str(path)))
         for op in model.get_ordered_ops():
             if (kind := op.get_type_name()) not in ("Parameter", "Constant", "Result"):
                 partition = 0 if op.get_friendly_name() in taken else None
@@ -166,6 +166,26 @@ class OpenVino(Backend):
                     AssignedOp(kind, partition, tuple(map(name_of, nodes_of(op))), "the device declines it")
                 )
         return Assignment(tuple(ops), has_partitions=False)
+
+    def _taken(self, core: Any, model: Any) -> set[str]:
+        """Return the names of the operators that run on a device, which the CPU behind another is not."""
+        device, config = self._settings().values()
+        devices = core.query_model(model, device, config)
+        if not self.falls_back_on:
+            return set(devices)
+        if device.startswith("HETERO"):
+            return {name for name, chosen in devices.items() if not chosen.startswith("CPU")}
+        # AUTO gives a whole model to one device.
+        chosen = core.compile_model(model, device, config).get_property("EXECUTION_DEVICES")
+        return set() if any("CPU" in name for name in chosen) else set(devices)
+
+    @property
+    def falls_back_on(self) -> str:
+        """Plain AUTO asks for no device, so the CPU is as good as any there."""
+        device, config = self._settings().values()
+        names = re.findall(r"[^\s,]+", device.partition(":")[2] or config.get("MULTI_DEVICE_PRIORITIES", ""))
+        on_cpu = [name.startswith("CPU") for name in names if not name.startswith("-")]
+        return "OpenVINO's CPU device" if any(on_cpu) and not all(on_cpu) else ""
 
     def kernel_times(self, path: Path, feeds: Mapping[str, Any], runs: int) -> list[KernelTime]:
         core = import_openvino().Core()
@@ -237,6 +257,8 @@ class OpenVino(Backend):
         config |= {key: value for key, value in self.options.items() if self.passes_through(key)}
         if config[_PRECISION] == "f32":  # That hint alone leaves activations and the KV cache in 8 bits.
             config.setdefault("EXECUTION_MODE_HINT", "ACCURACY")
+        if device.startswith("AUTO"):  # Or the CPU would answer while the chosen device compiles, or fails.
+            config = {"ENABLE_STARTUP_FALLBACK": "NO", "ENABLE_RUNTIME_FALLBACK": "NO"} | config
         return {"device": device, "config": config}
 
 

@@ -107,6 +107,15 @@ class OnnxRuntime(Backend):
         name = short_name(self._all_options.get("provider", "cpu"))
         return "" if name == "cpu" else name
 
+    @property
+    def is_on_cpu(self) -> bool:
+        return not self._short_name
+
+    @property
+    def falls_back_on(self) -> str:
+        is_allowed = self._all_options.get("fallback") == "allow" and not self.is_on_cpu
+        return "ONNX Runtime's CPU provider" if is_allowed else ""
+
     def passes_through(self, key: str) -> bool:
         return "." in key or bool(self._short_name)
 

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+from bringup.backends.abilities import Assigns, WorkTaken
 from bringup.backends.base import NOTHING_COMPILED, Backend, Explanation, Runner
 from bringup.errors import BackendError
 from bringup.text import source_of, suggest
@@ -212,6 +213,22 @@ class TorchBackend(Backend):
         made = copy.copy(self)
         made.fallback = tuple(nodes)
         return made
+
+    @property
+    def falls_back_on(self) -> str:
+        return "eager PyTorch" if self.fallback else super().falls_back_on
+
+    def work_taken(self, path: Path, feeds: Mapping[str, Any]) -> WorkTaken:
+        import onnx_ir as ir
+
+        from bringup.backends.work_taken import work_assigned, work_in
+
+        model = ir.load(path)
+        given = work_in(model, (node for node in model.graph if node.name not in self._eager_calls))
+        if not self.can(Assigns):
+            return given
+        taken = work_assigned(model, self.ability(Assigns).assign(path))
+        return WorkTaken(given.nodes and taken.nodes, given.multiply_adds and taken.multiply_adds)
 
     def with_options(self, options: Mapping[str, str]) -> Self:
         made = super().with_options(options)

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bringup.backends.abilities import RunsOnDevice
+from bringup.backends.abilities import RunsOnDevice, WorkTaken
 from bringup.backends.base import Backend, Runner
-from bringup.backends.composite import Composite
+from bringup.backends.composite import Composite, host_among, is_usual_host, parts_under_test
 from bringup.backends.machines import cpu_features, this_machine
 from bringup.backends.registry import resolve
 from bringup.deployment.devices.address import parse_device
@@ -53,6 +53,43 @@ class Artifact(Composite):
     @property
     def parts(self) -> Sequence[Backend]:
         return self._backends
+
+    @property
+    def falls_back_on(self) -> str:
+        if self._is_all_on_host:
+            return self.parts[0].label
+        return host_among(self.parts, parts_under_test(self.parts))
+
+    @property
+    def _is_all_on_host(self) -> bool:
+        """Where a split's other backends got no piece, only its label still has them."""
+        return all(
+            is_usual_host(part) and self.manifest.backend.endswith(f",host={part.label}")
+            for part in self.parts
+        )
+
+    def work_taken(self, path: Path, feeds: Mapping[str, Any]) -> WorkTaken:
+        from bringup.backends.work_taken import together, work_taken
+        from bringup.deployment.specialise import fold_shapes
+        from bringup.deployment.variants import at_shapes_of, work_taken_of
+        from bringup.graph.load import load
+        from bringup.graph.pieces import extract
+        from bringup.graph.shapes import is_static
+
+        if self._is_all_on_host:
+            return WorkTaken(False, False)
+        if self.takes != "onnx":  # Only ONNX is split.
+            return work_taken(self._backends[0], path, feeds)
+        model = at_shapes_of(load(path), feeds)
+        if all(port.shape is not None and is_static(tuple(port.shape)) for port in self.manifest.inputs):
+            fold_shapes(model)  # As when it was cut. Through a Shape, a piece would reach into earlier ones.
+        tested = parts_under_test(self.parts)
+        taken = []
+        for piece, backend in zip(self.manifest.pieces, self._backends, strict=True):
+            if backend in tested:
+                inner = [name for name in piece.inputs if name not in feeds]
+                taken.append(work_taken_of(backend, extract(model, inner, piece.outputs), feeds))
+        return together(taken)
 
     def preload(self) -> None:
         super().preload()

@@ -7,12 +7,14 @@ from typing import Any
 
 import onnx_ir as ir
 
+from bringup.backends.abilities import WorkTaken
 from bringup.backends.base import Backend, Runner
 from bringup.backends.composite import Composite, blaming
 from bringup.backends.ort import NO_SPINNING, Reference
 from bringup.backends.ort_sessions import compile_ort
 from bringup.backends.registry import COMPOSED
 from bringup.backends.reopening import opening_by_spec
+from bringup.backends.work_taken import work_in
 from bringup.deployment.invocations import Invocations, of_every_node, on_target
 from bringup.deployment.readings import watch
 from bringup.deployment.simulated import SimulatedGraph
@@ -80,6 +82,14 @@ class Simulator(Composite):
     @property
     def is_concurrent(self) -> bool:
         return True
+
+    @property
+    def falls_back_on(self) -> str:
+        return "" if self._target is None else "the reference"
+
+    def work_taken(self, path: Path, feeds: Mapping[str, Any]) -> WorkTaken:
+        invocations = self._invocations(path)
+        return work_in(invocations.model, (node for one in invocations.every for node in one.nodes))
 
     def sources(self) -> list[Path]:
         is_file = self._target is not None and Path(self._target).is_absolute()

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from bringup.backends.abilities import WorkTaken
 from bringup.backends.base import Backend, Runner
-from bringup.backends.composite import Composite
+from bringup.backends.composite import Composite, host_among, parts_under_test
 from bringup.backends.reopening import opening_of
 from bringup.errors import BackendError
 from bringup.text import count, listing, quote, suggest
@@ -33,6 +34,7 @@ class Split(Composite):
     """`nodes` places nodes by name. `regions` places those of a partitioned model, by name or by target.
 
     Pieces with open shapes are compiled as `run` would compile them.
+    With `tests_host`, as in a repair, the host is the backend under test and the others stand in for it.
     """
 
     def __init__(
@@ -41,12 +43,14 @@ class Split(Composite):
         *,
         nodes: Mapping[str, Backend] | None = None,
         regions: Mapping[str, Backend] | None = None,
+        tests_host: bool = False,
     ) -> None:
         self.name = "split"
         super().__init__()
         self.host = host
         self.nodes = dict(nodes or {})
         self.regions = dict(regions or {})
+        self.tests_host = tests_host
         self.has_integer_kernels = any(part.has_integer_kernels for part in self.parts)
         if other := next((part for part in self.parts if part.takes != self.takes), None):
             raise BackendError(f"split: {other.label} does not take ONNX. Choose another backend.")
@@ -54,6 +58,24 @@ class Split(Composite):
     @property
     def parts(self) -> Sequence[Backend]:
         return list(dict.fromkeys([self.host, *self.regions.values(), *self.nodes.values()]))
+
+    @property
+    def _tested(self) -> list[Backend]:
+        return [self.host] if self.tests_host else parts_under_test(self.parts)
+
+    @property
+    def falls_back_on(self) -> str:
+        return host_among(self.parts, self._tested)
+
+    def work_taken(self, path: Path, feeds: Mapping[str, Any]) -> WorkTaken:
+        from bringup.backends.work_taken import together
+        from bringup.deployment.variants import at_shapes_of, work_taken_of
+        from bringup.graph.load import load
+
+        pieces = self.pieces(at_shapes_of(load(path), feeds))
+        return together(
+            [work_taken_of(part, piece.model, feeds) for part, piece in pieces if part in self._tested]
+        )
 
     def opening(self, variable: str) -> list[str]:
         names = {part: f"{variable}_{number}" for number, part in enumerate(self.parts)}

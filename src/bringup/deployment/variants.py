@@ -1,5 +1,6 @@
 """Running a model at any valid shapes on a compiler that cannot be trusted with open ones."""
 
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,16 +8,20 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from bringup.backends.abilities import SharesWork, WorkTaken
 from bringup.backends.base import Backend, Runner
 from bringup.backends.composite import Wrapper, blaming
+from bringup.backends.work_taken import work_in, work_taken
 from bringup.deployment.manifest import Build
 from bringup.deployment.specialise import compile_model, setting_inputs, specialise, variant_key
 from bringup.errors import SetupError
+from bringup.graph.copy import copy_model
 from bringup.graph.load import load
 from bringup.graph.protos import FOREIGN_TYPE
+from bringup.graph.save import save
 from bringup.graph.shapes import dims_of, is_static
 from bringup.graph.symbols import InputDims, accepts, generalise
-from bringup.graph.walk import real_inputs
+from bringup.graph.walk import name_of, real_inputs
 from bringup.values.compare import Tolerance, agree
 
 MOST_KEPT = 32
@@ -44,6 +49,26 @@ def needs_shapes(backend: Backend, model: ir.Model) -> bool:
 
 def shapes_of(feeds: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     return {name: np.shape(value) for name, value in feeds.items()}
+
+
+def at_shapes_of(model: ir.Model, feeds: Mapping[str, Any]) -> ir.Model:
+    """Return the model with the sizes of these inputs. Unlike `specialise`, this keeps every value."""
+    made = copy_model(model)
+    for value in real_inputs(made.graph):
+        if isinstance(value.type, ir.TensorType) and isinstance(
+            given := feeds.get(name_of(value)), np.ndarray
+        ):
+            value.shape = ir.Shape(given.shape)
+    return made
+
+
+def work_taken_of(backend: Backend, model: ir.Model, feeds: Mapping[str, Any]) -> WorkTaken:
+    """As `work_taken`, for a model in memory."""
+    if not backend.falls_back_on:
+        return work_in(model, model.graph)
+    with tempfile.TemporaryDirectory() as folder:
+        save(model, path := Path(folder, "model.onnx"))
+        return work_taken(backend, path, feeds)
 
 
 def suits(build: Build, key: str, feeds: Mapping[str, Any]) -> bool:
@@ -111,6 +136,12 @@ class _EachShape(Wrapper):
 
     def compile(self, path: Path) -> Runner:
         return blaming(self.backend, compiling=False)(runner_for(self.backend, load(path)))
+
+    def can(self, ability: type) -> bool:
+        return ability is SharesWork
+
+    def work_taken(self, path: Path, feeds: Mapping[str, Any]) -> WorkTaken:
+        return work_taken_of(self.backend, at_shapes_of(load(path), feeds), feeds)
 
 
 def as_run(backend: Backend, model: ir.Model) -> Backend:

@@ -59,6 +59,7 @@ def on_device(backend: Backend, device: str) -> Backend:
         moved[backend.host],
         nodes={name: moved[part] for name, part in backend.nodes.items()},
         regions={name: moved[part] for name, part in backend.regions.items()},
+        tests_host=backend.tests_host,
     )
 
 

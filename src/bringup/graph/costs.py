@@ -114,6 +114,12 @@ _FOREIGN_FAMILIES: dict[str, Callable[[_Shapes], int]] = {
 _FOREIGN_RULES = {name: rule for names, rule in _FOREIGN_FAMILIES.items() for name in names.split()}
 
 
+def is_product(operator: str) -> bool:
+    """Say whether an operator in a toolchain's own graph is, by its name, one of those that are counted."""
+    name = operator.removeprefix("aten.").partition(".")[0]
+    return name in _RULES or name in _FOREIGN_RULES or "Convolution" in name
+
+
 def multiply_adds(node: ir.Node, inferred: Mapping[str, Inferred]) -> int | None:
     """Count a node's multiply-adds: 0 if it has none, and None if that depends on unknown shapes.
 

@@ -19,5 +19,5 @@ class Setup:
         if host.takes == "fx":
             return host.ability(FallsBack).falling_back(self.fallback_nodes) if self.fallback_nodes else host
         if self.fallback_nodes or self.each_shape:
-            return Split(host, nodes=dict.fromkeys(self.fallback_nodes, reference))
+            return Split(host, nodes=dict.fromkeys(self.fallback_nodes, reference), tests_host=True)
         return host
