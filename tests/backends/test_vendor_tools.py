@@ -2,8 +2,12 @@
 
 import json
 import pickle
+import shlex
+import shutil
 import subprocess
 import sys
+import tempfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -170,3 +174,41 @@ def test_any_backend_can_be_named(tmp_path):
     assert bringup.check(model, "plain=ort:level=none").backend == "plain"
     result = bringup.sweep([model], ["plain=ort:level=none", "fast=ort"], tmp_path / "out")
     assert [(cell.backend, cell.verdict) for cell in result.results] == [("plain", "pass"), ("fast", "pass")]
+
+
+@pytest.mark.parametrize("name", ["my tmp", "my;tmp", "my'$x*"])
+@pytest.mark.parametrize("quote", ["", '"', "'"])
+def test_paths_in_a_script_stay_whole(tmp_path, monkeypatch, name, quote):
+    (tmp_path / "my").mkdir()
+    (folder := tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    compiler, runner = (
+        shlex.quote(script.replace("{", quote + "{").replace("}", "}" + quote))
+        for script in (
+            "rm -rf {compiled}; cp {model} {compiled}",
+            "ls {compiled} && cp {input.raw} {output.raw}",
+        )
+    )
+    path = saved(chain("Identity", shape=(2,)), folder, "a b.onnx")
+    run = bringup.open_backend(f"cmd:compile=sh -c {compiler},run=sh -c {runner}").compile(path)
+    assert run({"v0": np.float32([1, 2])})[0].tolist() == [1, 2]
+    del run
+    assert (tmp_path / "my").is_dir() and list(folder.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(("script", "free"), [("exit 1", 1 << 20), ("true >{output.raw}", 0)])
+def test_a_tool_is_not_blamed_on_a_full_disk(tmp_path, monkeypatch, script, free):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    backend = bringup.open_backend(f"cmd:sh -c '{script}' {{model}} {{output.raw}}")
+    with pytest.raises(bringup.BackendError, match="short of disk space"):
+        backend.compile(saved(chain("Neg"), tmp_path))({"v0": np.ones((4, 8), "f")})
+
+
+def test_no_backend_is_blamed_that_says_that_the_disk_is_full():
+    def writes(path, feeds):
+        raise RuntimeError("cannot write kernel.o: No space left on device")
+
+    for backend in (writes, "cmd:sh -c 'echo No space left on device; false' {model} {outputs}"):
+        with pytest.raises(bringup.BackendError, match="short of disk space"):
+            bringup.check(chain("Neg"), backend)

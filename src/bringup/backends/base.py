@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import importlib.metadata
 import importlib.util
+import os
 import re
 import sys
 from abc import ABC, abstractmethod
@@ -154,6 +156,17 @@ def fingerprint(backend: Backend) -> str:
     own_file = getattr(sys.modules.get(type(backend).__module__), "__file__", None) or ""
     files = [*backend.sources(), *([Path(own_file)] if own_file else [])]
     return hashlib.sha256(repr((backend.identity, backend.versions(), stamps(files))).encode()).hexdigest()
+
+
+def refuse_full_disk(error: BaseException) -> None:
+    """Raise SetupError if a backend failed for want of disk space, which is no fault of its or a model's."""
+    # A native library or a tool passes on only the system's words for it.
+    for number in (errno.ENOSPC, errno.EDQUOT):
+        if getattr(error, "errno", None) == number or os.strerror(number) in str(error):
+            cause = getattr(error, "strerror", None) or os.strerror(number)
+            raise SetupError(
+                f"The backend is short of disk space: {cause}. Free some space, or set TMPDIR."
+            ) from error
 
 
 def prepare_backend(backend: Backend) -> None:

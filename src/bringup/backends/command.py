@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bringup.backends.base import Backend, Explanation, Runner
+from bringup.backends.base import Backend, Explanation, Runner, refuse_full_disk
 from bringup.backends.command_calls import SCRIPT, call_commands, fill_in
 from bringup.backends.command_line import CommandLine, Words, mentions
 from bringup.backends.reopening import opening_by_spec
@@ -148,8 +148,9 @@ class Command(Backend):
         except ChildProcessError:
             raise
         except OSError as error:
+            refuse_full_disk(error)
             raise SetupError(
-                f"{self.name} cannot be run: {error}. Check the program, its #! line, and TMPDIR's space."
+                f"{self.name} cannot be run: {error}. Check the program, its #! line, and TMPDIR."
             ) from error
         except LookupError as error:
             raise SetupError(f"{self.name}: {error} Use {{output.npy}}, which has a shape.") from error

@@ -30,6 +30,45 @@ def fill_in(words: Sequence[str], paths: Mapping[str, list[str]], escapes: bool)
     return [re.sub(r"\{(\{[\w.:-]+\})\}|\{\w+\}" if escapes else r"\{\w+\}", replaced, w) for w in filled]
 
 
+def plain_folder(folder: str, stack: Any) -> str:
+    """Return a path to a folder that is one word in any language. It holds until the ExitStack closes.
+
+    Quoting cannot do that: a script may be in Python, have quotes of its own, or hand its words to `eval`.
+    """
+    import os
+    import re
+
+    if re.fullmatch(r"[\w@%+=:,./-]+", folder.replace(os.sep, "/")):
+        return folder
+    if not os.path.isdir(handles := f"/proc/{os.getpid()}/fd"):
+        raise OSError(
+            f"a script would take the path {folder!r} apart. Use a folder without spaces or punctuation"
+        )
+    handle = os.open(folder, os.O_RDONLY)
+    stack.callback(os.close, handle)
+    return f"{handles}/{handle}"
+
+
+def has_script(words: Sequence[str]) -> bool:
+    """Say whether a placeholder is in an argument that the program may take apart, as `sh -c` does."""
+    import itertools
+    import re
+
+    return any(
+        "{" in word and (re.fullmatch(r"-\w*c", before) or re.search(r"[^\w{}@%+=:,./-]", word))
+        for before, word in itertools.pairwise(words)
+    )
+
+
+def require_room(least: int) -> None:
+    import errno
+    import shutil
+    import tempfile
+
+    if (free := shutil.disk_usage(tempfile.gettempdir()).free) < least:
+        raise OSError(errno.ENOSPC, f"The temporary folder has only {free >> 10:,} KiB free")
+
+
 def call_tool(command: list[str], folder: str) -> None:
     import os
     import subprocess
@@ -42,6 +81,9 @@ def call_tool(command: list[str], folder: str) -> None:
         )
         log.seek(0)
         printed = log.read().decode(errors="replace").strip() if status else ""
+    # On a full disk a tool fails, with no room to say why, or cuts its outputs short. One that failed may
+    # have removed what it wrote, so there must be more room before it is blamed.
+    require_room(32 << 20 if status else 64 << 10)
     if status:
         shown = printed if len(printed) <= 16000 else f"{printed[:8000]}\n...\n{printed[-8000:]}"
         ending = f"died of signal {-status}" if status < 0 else f"exited with status {status}"
@@ -159,7 +201,14 @@ def call_commands(
 
     model = onnx.load(path, load_external_data=False)
     names = [info.name for info in model.graph.output]
-    kept = tempfile.mkdtemp()
+    stack = contextlib.ExitStack()
+    temporary = tempfile.gettempdir()
+    if any(map(has_script, (*compilers, words))):
+        temporary = plain_folder(temporary, stack)
+        home, name = os.path.split(os.path.abspath(path))
+        path = type(path)(os.path.join(plain_folder(home, stack), name))
+    kept = tempfile.mkdtemp(dir=temporary)
+    stack.callback(shutil.rmtree, kept, ignore_errors=True)
 
     def call(command: list[str], paths: dict[str, list[str]]) -> None:
         with own_copy(path) if "{model}" in " ".join(command) else contextlib.nullcontext("") as copied:
@@ -167,7 +216,7 @@ def call_commands(
             call_tool(fill_in(command, {**paths, **compiled, "{model}": [copied]}, escapes), folder)
 
     def run(feeds: Mapping[str, Any]) -> list[Any]:
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory(dir=temporary) as scratch:
             # Files are numbered, so that no name from the model reaches a command.
             paths = {f"{{{side}}}": [f"{scratch}/{side}.npz"] for side in ("inputs", "outputs")}
             for side, count in (("input", len(feeds)), ("output", len(names))):
@@ -184,7 +233,7 @@ def call_commands(
                 return read_npy_files(paths["{output.npy}"])
             return read_archive(paths["{outputs}"][0], names)
 
-    remove = weakref.finalize(run, shutil.rmtree, kept, ignore_errors=True)
+    remove = weakref.finalize(run, stack.close)
     try:
         for command in compilers:
             call(command, {})
@@ -199,6 +248,9 @@ def call_commands(
 SCRIPT = (
     own_copy,
     fill_in,
+    plain_folder,
+    has_script,
+    require_room,
     call_tool,
     write_inputs,
     read_archive,

@@ -32,7 +32,7 @@ def own_copy(path: Path) -> Any:
 
     @contextlib.contextmanager
     def copied() -> Any:
-        name = f"{os.path.splitext(path)[0]}-{os.getpid()}-{os.urandom(4).hex()}.onnx"
+        name = os.path.join(os.path.dirname(path), f"model-{os.getpid()}-{os.urandom(4).hex()}.onnx")
         try:
             yield (
                 shutil.copyfile(path, name) if os.access(os.path.dirname(name) or ".", os.W_OK) else str(path)

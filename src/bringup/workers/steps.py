@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bringup.backends.base import Runner
+from bringup.backends.base import Runner, refuse_full_disk
 from bringup.errors import SetupError
 from bringup.values.carry import Carry
 
@@ -43,6 +43,7 @@ def steps_on(runner: Runner, feeds: Mapping[str, Any], plan: StepPlan) -> StepsR
         except (SetupError, MemoryError):
             raise
         except Exception as error:
+            refuse_full_disk(error)
             done.error = f"{type(error).__name__}: {error}"[:2000]
             break
         done.shapes.append({name: np.shape(value) for name, value in feeds.items()})

@@ -16,7 +16,7 @@ from typing import Any
 import numpy  # noqa: F401  # Every worker needs it.
 
 from bringup.backends.abilities import CompilesInStages
-from bringup.backends.base import Backend, Explanation, Runner, prepare_backend
+from bringup.backends.base import Backend, Explanation, Runner, prepare_backend, refuse_full_disk
 from bringup.errors import SetupError
 from bringup.values.second_run import earlier_inputs
 from bringup.workers import device_wait, system
@@ -147,6 +147,7 @@ def _run(backend: Backend, request: Run, kept: dict[Path | bytes, Runner]) -> Re
 
 def _explained(backend: Backend | None, error: BaseException, last_stage: str) -> RunFailure:
     """`last_stage` is how far the compile was to go, or empty if the error came after it."""
+    refuse_full_disk(error)
     detail = f"{type(error).__name__}: {error}"[:20_000]
     why = backend.explain(error) if backend else Explanation(detail)
     headline = " ".join(why.headline[:2000].split())
