@@ -48,7 +48,7 @@ def test_a_bad_metric_is_explained(spec, at_least, cause):
 
 def test_an_error_in_a_users_metric_names_the_outputs():
     with pytest.raises(library.UsageError, match=r"raised KeyError.*'y'"):
-        open_metric(lambda expected, *_: expected["logits"], None).score({"y": np.ones(1)}, {}, {})
+        open_metric(lambda expected, *_: expected["logits"], None).read({"y": np.ones(1)}, {}, {})
 
 
 def test_the_mean_over_a_data_set_decides(tmp_path):

@@ -24,10 +24,9 @@ from bringup.search.failure import Failure, is_fault
 from bringup.values.arrays import Value
 from bringup.values.case import named
 from bringup.values.compare import Tolerance
-from bringup.values.metrics import Metric, measurable
+from bringup.values.metrics import Metric, readings_by
 
 _NOT_JUDGED = "--judge leaves this output out."
-_NOT_SCORED = "The metric is taken on the outputs of floats. To score this one, name it with --judge."
 
 
 @dataclass(frozen=True)
@@ -158,7 +157,7 @@ def _against_nearer_reading(expected: Side, outcome: Outcome, policy: Policy) ->
 
 def _against_its_case(outcome: Outcome, policy: Policy) -> Outcome:
     case = outcome.case
-    metric = None if outcome.is_part else policy.metric
+    metric = policy.metric
     ignored = [
         name for name in outcome.actual if policy.judged and name not in policy.judged and not outcome.is_part
     ]
@@ -167,24 +166,23 @@ def _against_its_case(outcome: Outcome, policy: Policy) -> Outcome:
     found = differences_in(case, actual, policy.tolerance)
     differences = tuple(entry for entries in found.values() for entry in entries)
     failure = failure_in(found)
-    score = None
     expected = {name: value for name, value in case.checked.items() if name in actual}
-    scored = measurable(expected) if metric and metric.is_built_in else expected
-    if metric and scored and not (failure and failure.kind == "wrong-shape"):
-        score = metric.score(scored, {name: actual[name] for name in scored}, case.feeds)
-        if metric.at_least is not None:
-            left_out += [NotCompared(name, _NOT_SCORED) for name in expected if name not in scored]
-            message = f"{metric.name} is {score:.6g}, under {metric.at_least:g}"
-            wrong = failure.differences if failure else ()
-            failure = None if metric.is_met(score) else Failure("wrong-value", message, differences=wrong)
-    has_shapes = bool(expected) and not outcome.is_part and all(d.kind != "wrong-shape" for d in differences)
-    others = {one.name: one.score(expected, actual, case.feeds) for one in policy.other_metrics if has_shapes}
+    reading = None
+    others = []
+    if expected and not outcome.is_part and not (failure and failure.kind == "wrong-shape"):
+        scored = {name: actual[name] for name in expected}
+        reading = metric.read(expected, scored, case.feeds) if metric else None
+        others = readings_by(policy.other_metrics, expected, scored, case.feeds)
+    if metric and reading and metric.at_least is not None:
+        message = f"{metric.name} is {reading.score:.6g}, under {metric.at_least:g}"
+        wrong = failure.differences if failure else ()
+        failure = None if metric.is_met(reading.score) else Failure("wrong-value", message, differences=wrong)
     return replace(
         outcome,
         failure=failure,
         differences=differences,
-        score=score,
-        other_scores=others,
+        reading=reading,
+        other_readings=tuple(others),
         left_out=tuple(left_out),
     )
 

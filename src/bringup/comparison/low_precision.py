@@ -22,7 +22,7 @@ from bringup.results.samples import Overflow
 from bringup.search.minimise import shortest_prefix
 from bringup.values.arrays import Feeds, largest_finite
 from bringup.values.compare import Tolerance
-from bringup.values.metrics import relative_error
+from bringup.values.powers import relative_error
 
 BFLOAT16_STEP = 2.0**-7
 _LEAST_STEPS, MOST_STEPS = 4, 16  # How many steps of its format an output may be off by default.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -19,11 +20,12 @@ from bringup.search.failure import Failure, is_fault
 from bringup.text import listing, quote
 from bringup.values.arrays import Value, flatten, is_float
 from bringup.values.case import Case
-from bringup.values.metrics import Metric, mean
+from bringup.values.metrics import Metric, Reading, pooled
 
 RANDOM_REASON = "Random operators are not compared; what follows them is, on their recorded values."
 _NAN_REASON = "The reference itself gives NaN, which can hide a fault. Try other inputs."
 _BLIND = "Nothing could be compared: the outputs hold only NaN or random values. Give other --inputs."
+_NO_SCORE = "The metric {} returned NaN on some sample. Make it return a number for every one."
 UNMEASURED = "The reference could not run with noise, so a small difference may be rounding or a fault."
 
 
@@ -35,7 +37,8 @@ class Summary:
     is_blind: bool  # No wrong number could have shown: all outputs are random or NaN, which agrees with NaN.
     is_measured: bool
     not_compared: tuple[NotCompared, ...]
-    other_scores: dict[str, float]
+    reading: Reading | None
+    other_readings: tuple[Reading, ...]
 
 
 @dataclass(frozen=True)
@@ -49,12 +52,16 @@ class Outcome:
     differences: tuple[Difference, ...] = ()
     is_part: bool = False
     recording: Recording | None = None  # What a failing part was cut from. A new one would hold other draws.
-    score: float | None = None  # By the policy's metric, if the outputs have the right shapes.
-    other_scores: dict[str, float] = field(default_factory=dict)
+    reading: Reading | None = None  # By the policy's metric, if the outputs have the right shapes.
+    other_readings: tuple[Reading, ...] = ()
     left_out: tuple[NotCompared, ...] = ()  # Outputs that the policy does not judge.
     # If not empty, the outputs are from the backend's own state, and every step is right on the reference's.
     # These are the errors of the steps.
     built_up: tuple[float, ...] = ()
+
+    @property
+    def score(self) -> float | None:
+        return self.reading.score if self.reading else None
 
     @cached_property
     def summary(self) -> Summary:
@@ -85,9 +92,8 @@ class Outcome:
             *self.left_out,
         )
         is_blind = all(is_nan) if is_nan else not checked
-        return Summary(
-            result, is_blind, failure is None or failure.is_measured, not_compared, self.other_scores
-        )
+        is_measured = failure is None or failure.is_measured
+        return Summary(result, is_blind, is_measured, not_compared, self.reading, self.other_readings)
 
 
 @dataclass(frozen=True)
@@ -106,29 +112,41 @@ class Comparison:
 
     @cached_property
     def score(self) -> float | None:
-        scores = [one.result.score for one in self._summaries if one.result.score is not None]
-        return mean(scores) if scores else None
+        readings = [one.reading for one in self._summaries if one.reading]
+        return pooled(readings) if readings else None
 
-    @property
+    @cached_property
     def metrics(self) -> dict[str, float]:
-        scored = [one.other_scores for one in self._summaries if one.other_scores]
-        others = {name: mean([scores[name] for scores in scored]) for name in (scored[0] if scored else ())}
+        by_name = defaultdict(list)
+        for one in self._summaries:
+            for reading in one.other_readings:
+                by_name[reading.metric.name].append(reading)
+        others = {name: pooled(readings) for name, readings in by_name.items()}
         return (
             others if self.metric is None or self.score is None else {self.metric.name: self.score} | others
         )
 
     @cached_property
     def results(self) -> tuple[SampleResult, ...]:
-        """A threshold is for the mean. If that meets it, no sample fails for its own score."""
-        metric = self.metric
-        score = self.score
-        is_met = (
-            metric is not None and metric.at_least is not None and score is not None and metric.is_met(score)
-        )
-        results = (one.result for one in self._summaries)
-        return tuple(
-            replace(r, kind=None, message="") if is_met and r.score is not None else r for r in results
-        )
+        """A threshold is for all samples together. If they meet it, none fails for its own score."""
+        results = [one.result for one in self._summaries]
+        if self.metric is None or self.metric.at_least is None:
+            return tuple(results)
+        readings = {at: one.reading for at, one in enumerate(self._summaries) if one.reading}
+        shortfall = self.metric.shortfall(list(readings.values()))
+        if shortfall is None or (self.score is not None and self.metric.is_met(self.score)):
+            for at in readings:
+                results[at] = replace(results[at], kind=None, message="")
+        if shortfall and not results[at := list(readings)[shortfall.sample]].kind:
+            results[at] = replace(results[at], kind="wrong-value", message=shortfall.message)
+        return tuple(results)
+
+    @property
+    def _unscored(self) -> str:
+        """Name a user's metric that gave NaN. With no threshold, nothing else would stop a pass."""
+        readings = (reading for one in self._summaries for reading in (one.reading, *one.other_readings))
+        failed = (one.metric for one in readings if one and math.isnan(one.score))
+        return next((_NO_SCORE.format(one.name) for one in failed if not one.is_built_in), "")
 
     @property
     def failing(self) -> list[Outcome]:
@@ -146,7 +164,7 @@ class Comparison:
             return ""
         if all(one.is_blind for one in self._summaries):
             return _BLIND
-        return "" if all(one.is_measured for one in self._summaries) else UNMEASURED
+        return self._unscored if all(one.is_measured for one in self._summaries) else UNMEASURED
 
     @property
     def verdict(self) -> Literal["pass", "fail", "undecided"]:

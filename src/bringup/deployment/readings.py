@@ -17,7 +17,7 @@ from bringup.search.ranking import harm_of, measure_effects
 from bringup.targets.formats import format_name, round_to
 from bringup.targets.numbers import NumberFormat, Numbers
 from bringup.values.arrays import Array, Feeds
-from bringup.values.metrics import relative_error
+from bringup.values.powers import relative_error
 
 _MOST_RUNS = 24
 _MOST_READ = 1 << 14  # Elements. The shares of a larger tensor are those of a sample, with its two extremes.

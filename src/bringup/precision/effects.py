@@ -20,7 +20,8 @@ from bringup.search.ranking import harm_of, measure_effects
 from bringup.text import shorten
 from bringup.values.arrays import Feeds, shape_of
 from bringup.values.case import named
-from bringup.values.metrics import Metric, mean, relative_error
+from bringup.values.metrics import Metric, Reading, mean, pooled
+from bringup.values.powers import relative_error
 from bringup.workers.threads import in_parallel
 
 _PARALLEL_BYTES = 1 << 28  # Of weights. Past this, memory may not hold the model twice.
@@ -71,7 +72,7 @@ class EffectMeter:
         if reply.failure:  # A wrong number can be an index, or decide a shape.
             return Effect(math.inf, math.nan if self.metric else None)
         errors = []
-        scores = []
+        readings = []
         for sample, outputs in zip(self.samples, reply.results, strict=True):
             feeds = sample.case.feeds
             expected = {k: v for k, v in sample.case.checked.items() if not self.judged or k in self.judged}
@@ -79,8 +80,10 @@ class EffectMeter:
             errors.append(relative_error(_unpadded(expected, feeds), _unpadded(actual, feeds)) ** 2)
             if self.metric:
                 is_sound = self.metric.is_built_in or errors[-1] < math.inf
-                scores.append(self.metric.score(expected, actual, feeds) if is_sound else math.nan)
-        return Effect(math.sqrt(mean(errors)), mean(scores) if scores else None)
+                readings.append(
+                    self.metric.read(expected, actual, feeds) if is_sound else Reading(self.metric, math.nan)
+                )
+        return Effect(math.sqrt(mean(errors)), pooled(readings) if readings else None)
 
 
 def _unpadded(outputs: Feeds, feeds: Feeds) -> Feeds:

@@ -25,11 +25,12 @@ from bringup.results.samples import Progress
 from bringup.search.failure import is_fault
 from bringup.text import shorten
 from bringup.values.arrays import Feeds
-from bringup.values.metrics import BUILT_IN, Metric, mean, relative_error, sqnr
+from bringup.values.metrics import BUILT_IN, Metric, mean, sqnr
+from bringup.values.powers import relative_error
 
 # For a quantised model, where no tolerance for single elements makes sense. It is a cosine of about 0.98,
 # and unlike a cosine it sees a wrong scale.
-_QUANTISED = Metric("sqnr", sqnr, 14.0)
+_QUANTISED = Metric("sqnr", sqnr, 14.0, looks_for_ruin=True)
 _QUANTISERS = re.compile(r"uantize|QLinear|QGemm|QAttention|Integer|NBits|Bnb4")
 
 

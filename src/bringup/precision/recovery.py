@@ -24,7 +24,7 @@ from bringup.precision.samples import SampleSplit, for_ranges
 from bringup.precision.study import LayerEffects, study
 from bringup.results.samples import Progress
 from bringup.text import count, shorten
-from bringup.values.metrics import Metric, mean, sqnr
+from bringup.values.metrics import Metric, pooled, sqnr
 
 # The search aims higher than it was asked to, since other samples score a little differently. Each is the
 # share of the allowed loss that is held back; the later ones are used if a proof fails.
@@ -290,8 +290,8 @@ def _best(metric: Metric, samples: Sequence[Sample], versions: ModelPair) -> flo
     outputs = (
         {k: v for k, v in sample.case.checked.items() if not judged or k in judged} for sample in samples
     )
-    return mean(
-        [metric.score(one, one, sample.case.feeds) for one, sample in zip(outputs, samples, strict=True)]
+    return pooled(
+        [metric.read(one, one, sample.case.feeds) for one, sample in zip(outputs, samples, strict=True)]
     )
 
 

@@ -2,8 +2,10 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,95 +15,56 @@ from bringup.errors import UsageError
 from bringup.output import expanded
 from bringup.text import printable, quote, shorten, suggest
 from bringup.user_code import find_function, is_python
-from bringup.values.arrays import Array, Feeds, flatten, is_float, is_text, norm, widen
+from bringup.values.arrays import Array, Feeds, flatten, is_float, norm
+from bringup.values.classes import UnknownClassesError, same_choices
+from bringup.values.powers import Power, is_label, paired, parts, power_of, powers, ratios, without_masks
+from bringup.values.ruin import Evidence, Shortfall, evidence_in, ruins
 
 MetricFunction: TypeAlias = Callable[[Any, Any, Any], float]
 MetricSpec: TypeAlias = str | MetricFunction
-# float32 itself has no more. Without a limit, one exact sample would make any mean infinite.
-MOST_DECIBELS = 150.0
-_MASK = 1e30  # Models write "minus infinity" as the end of float32's range, or near it.
-_NARROW_MASK = 1e4  # What float16 converters make of that.
-
-
-def _pairs(expected: Feeds, actual: Feeds) -> Iterator[tuple[Array, Array]]:
-    """Yield flat arrays without their masks and infinities, which would swamp any norm.
-
-    Where the actual output lacks one of those, or has another shape, it is all NaN.
-    """
-    got = flatten(actual)
-    for name, array in flatten(measurable(expected)).items():
-        if name not in got or got[name].shape != array.shape or is_text(got[name].dtype):
-            yield np.ones(1), np.full(1, np.nan)
-            continue
-        want, have = (
-            np.concatenate([a.real, a.imag]) if np.iscomplexobj(a) else a for a in _wide(array, got[name])
-        )
-        if (is_plain := np.abs(want) < _MASK).all():
-            yield want, have
-            continue
-        with np.errstate(all="ignore"):
-            is_kept = (np.sign(want) * have >= _NARROW_MASK / 2) | (np.isnan(want) & np.isnan(have))
-        yield (
-            (want[is_plain], have[is_plain])
-            if (is_plain | is_kept).all()
-            else (np.ones(1), np.full(1, np.nan))
-        )
-
-
-def _wide(*arrays: Array) -> list[Array]:
-    return [widen(array).ravel() for array in arrays]
-
-
-def measurable(outputs: Feeds) -> dict[str, Any]:
-    """Return the outputs that a norm makes sense of: those of floats, or else all those of numbers."""
-    kinds = {name: [a.dtype for a in flatten({name: value}).values()] for name, value in outputs.items()}
-    floats = [name for name, dtypes in kinds.items() if dtypes and all(map(is_float, dtypes))]
-    numbers = [name for name, dtypes in kinds.items() if dtypes and not any(map(is_text, dtypes))]
-    return {name: outputs[name] for name in floats or numbers}
-
-
-def relative_error(expected: Feeds, actual: Feeds) -> float:
-    """Return the norm of the error over that of the output, for the worst output. NaN counts as infinite."""
-    errors = [0.0]
-    for want, have in _pairs(expected, actual):
-        with np.errstate(all="ignore"):
-            gap = norm(have - want)
-            size = norm(want)
-        errors.append(0.0 if gap == 0 else gap / size if size and math.isfinite(gap) else math.inf)
-    return max(errors)
+MOST_DECIBELS = 150.0  # float32 itself has no more.
 
 
 def cosine(expected: Feeds, actual: Feeds, _: Feeds) -> float:
     scores = [1.0]
-    for want, have in _pairs(expected, actual):
-        if not np.isfinite(have).all():
+    for _name, want, have in paired(expected, actual):
+        if have is not None and is_label(want.dtype):
+            scores.append(1 - power_of(want, have).ratio)
+        elif have is not None and (numbers := without_masks(want, have)):
+            scores += [_cosine(*part) for part in parts(*numbers)]
+        else:
             return math.nan
-        sizes = norm(want) * norm(have)
-        scores.append(float((want * have).sum()) / sizes if sizes else float(np.array_equal(want, have)))
-    return min(scores)
+    return float(np.min(scores))
+
+
+def _cosine(want: Array, have: Array) -> float:
+    sizes = norm(want) * norm(have)
+    return float((want * have).sum()) / sizes if sizes else float(np.array_equal(want, have))
 
 
 def sqnr(expected: Feeds, actual: Feeds, _: Feeds) -> float:
-    error = relative_error(expected, actual)
-    return min(MOST_DECIBELS, -20 * math.log10(error)) if error else MOST_DECIBELS
+    return _decibels([powers(expected, actual)])
 
 
-def top1(expected: Feeds, actual: Feeds, _: Feeds) -> float:
-    """The share of rows whose largest element is in the expected place. Labels must be equal."""
+def _decibels(samples: Iterable[Mapping[str, Power]]) -> float:
+    """The logarithm comes last. In a mean of decibels, one exact sample makes up for nine ruined ones."""
+    by_output = defaultdict(list)
+    for sample in samples:
+        for name, power in sample.items():
+            if power.signal or power.noise:
+                by_output[name].append(power)
+    error = max((mean(ratios(found)) for found in by_output.values()), default=0.0)
+    return min(MOST_DECIBELS, 0.0 - 10 * math.log10(error)) if error else MOST_DECIBELS
+
+
+def top1(expected: Feeds, actual: Feeds, feeds: Feeds) -> float:
+    """The share of rows, tokens or pixels that get the expected class. Labels must be equal."""
     scores = [1.0]
-    got = flatten(actual)
-    for name, want in flatten(measurable(expected)).items():
-        if name not in got or got[name].shape != want.shape:
+    for name, want, have in paired(expected, actual):
+        if have is None:
             return math.nan
-        if not want.size:
-            continue
-        if not is_float(want.dtype):
-            scores.append(float(np.mean(want == got[name])))
-            continue
-        axes = [axis for axis, size in enumerate(want.shape) if size > 1]  # Classes may be [N, C, 1, 1].
-        wanted, have = (widen(a).reshape(-1, want.shape[axes[-1]] if axes else 1) for a in (want, got[name]))
-        chosen = np.take_along_axis(wanted, have.argmax(1)[:, None], 1)[:, 0]
-        scores.append(float(np.mean((chosen == wanted.max(1)) & ~np.isnan(have).any(1))))
+        if want.size and (same := same_choices(name, want, have, feeds)).size:
+            scores.append(float(same.mean()))
     return min(scores)
 
 
@@ -109,10 +72,22 @@ BUILT_IN: dict[str, MetricFunction] = {"cosine": cosine, "sqnr": sqnr, "top1": t
 
 
 @dataclass(frozen=True)
+class Reading:
+    """What a metric keeps of one sample. It is small, so a whole data set's fit in memory."""
+
+    metric: "Metric"
+    score: float
+    is_blank: bool = False  # Then even a ruined model may get it right, so it can only lower a pooled score.
+    powers: Mapping[str, Power] = field(default_factory=dict)
+    evidence: Mapping[str, Evidence] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Metric:
     name: str
     function: MetricFunction
     at_least: float | None = None
+    looks_for_ruin: bool = False  # Whether the signs of `ruins` fail a model too, whatever its score.
 
     @property
     def is_built_in(self) -> bool:
@@ -121,13 +96,34 @@ class Metric:
     def is_met(self, score: float) -> bool:
         return self.at_least is None or score >= self.at_least
 
-    def score(self, expected: Feeds, actual: Feeds, feeds: Feeds) -> float:
-        if self.is_built_in:
-            return self.function(expected, actual, feeds)
+    def read(self, expected: Feeds, actual: Feeds, feeds: Feeds) -> Reading:
+        if not self.is_built_in:
+            score = self._users_score(expected, actual, feeds)
+            return Reading(self, score, is_blank=score == math.inf)  # As a PSNR is on an exact sample.
+        is_blank = _is_featureless(feeds)
+        if self.function is not sqnr:
+            is_blank = is_blank or _is_empty_answer(expected, counts_labels=self.function is top1)
+            return Reading(self, self.function(expected, actual, feeds), is_blank)
+        found = powers(expected, actual)
+        evidence = evidence_in(expected, actual, feeds) if self.looks_for_ruin else {}
+        return Reading(self, _decibels([found]), is_blank, found, evidence)
+
+    def shortfall(self, readings: Sequence[Reading]) -> Shortfall | None:
+        """Say why these samples together miss the threshold, if they do."""
+        if self.at_least is None or not readings:
+            return None
+        if not self.is_met(score := pooled(readings)):
+            worst = int(np.argmin([one.score for one in readings]))
+            return Shortfall(worst, f"{self.name} is {score:.6g} over all samples, under {self.at_least:g}")
+        return next(ruins([one.evidence for one in readings]), None)
+
+    def _users_score(self, expected: Feeds, actual: Feeds, feeds: Feeds) -> float:
         try:
             with np.errstate(all="ignore"):
                 result = self.function(*(copy.deepcopy(dict(values)) for values in (expected, actual, feeds)))
-        except Exception as error:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # `sys.exit()` would otherwise end the job with status 0.
             raise UsageError(
                 f"The metric {self.name} raised {type(error).__name__}: "
                 f"{shorten(printable(str(error)), 300)}. "
@@ -135,11 +131,55 @@ class Metric:
                 f"{', '.join(map(quote, list(expected)[:8]))}."
             ) from error
         try:
-            return float(np.asarray(result).item())
-        except (TypeError, ValueError) as error:
+            number = result if isinstance(result, Real) else np.asarray(result).item()
+        except (TypeError, ValueError, RuntimeError):
+            number = None
+        if not isinstance(number, Real):
             raise UsageError(
                 f"The metric {self.name} returned {shorten(printable(repr(result)), 80)}. Return one number."
-            ) from error
+            )
+        return float(number)
+
+
+def _is_featureless(feeds: Feeds) -> bool:
+    """Silence, or a frame of one colour."""
+    arrays = [array for array in flatten(feeds).values() if not is_label(array.dtype) and array.size > 1]
+    return bool(arrays) and all((array == array.flat[0]).all() for array in arrays)
+
+
+def _is_empty_answer(outputs: Feeds, *, counts_labels: bool) -> bool:
+    """Say whether the outputs hold only zeros and NaN. With `counts_labels`, class 0 is an answer."""
+    for array in flatten(outputs).values():
+        if is_float(array.dtype):
+            if ((array != 0) & ~np.isnan(array)).any():
+                return False
+        elif array.size if counts_labels else np.count_nonzero(array):
+            return False
+    return True
+
+
+def readings_by(metrics: Iterable[Metric], expected: Feeds, actual: Feeds, feeds: Feeds) -> list[Reading]:
+    """Read metrics that are only reported. One that does not apply to these outputs is left out."""
+    found = []
+    for metric in metrics:
+        try:
+            found.append(metric.read(expected, actual, feeds))
+        except UnknownClassesError:
+            continue
+    return found
+
+
+def pooled(readings: Sequence[Reading]) -> float:
+    """Return one score for several samples, which one metric has read."""
+    telling = [one for one in readings if not one.is_blank]
+    score = _pooled(readings)
+    return min(score, _pooled(telling)) if 0 < len(telling) < len(readings) else score
+
+
+def _pooled(readings: Sequence[Reading]) -> float:
+    if readings[0].metric.function is sqnr:
+        return _decibels(one.powers for one in readings)
+    return mean([one.score for one in readings])
 
 
 def mean(scores: Sequence[float]) -> float:

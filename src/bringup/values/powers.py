@@ -1,0 +1,173 @@
+"""The power of an output and of its error, taken so that large values cannot hide small ones."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bringup.values.arrays import Array, Feeds, flatten, is_float, is_text, widen
+
+_INFINITE = 1e30  # Models write "minus infinity" as the end of float32's range, or near it.
+_WIDE_MASK = 0.99e9  # The least usual mask that float16 cannot hold.
+_NARROW_MASK = 1e4  # What float16 converters make of those.
+# Values stand apart from the rest if they are this large, and this many times larger than all of the rest.
+# Under that size are probabilities and their logarithms, whose small values a sound model may round away.
+_LARGE = 16.0
+_GAP = 3.0
+_UNLIKELY = 1e4  # The odds against a gap being chance. Each of n values is under 1/g of the next one in g**n.
+
+
+@dataclass(frozen=True)
+class Power:
+    """Sums of squares over one output of one sample. Labels have counts in their place."""
+
+    signal: float
+    noise: float
+    size: int  # How many elements the sums are over.
+
+    @property
+    def ratio(self) -> float:
+        """The squared relative error."""
+        if not self.noise:
+            return 0.0
+        return self.noise / self.signal if self.signal else math.inf
+
+
+LOST = Power(1.0, math.inf, 1)
+
+
+def is_label(dtype: np.dtype[np.generic]) -> bool:
+    """Class 7 is no nearer to class 8 than to class 0. Integers of up to 16 bits are pixels or sound."""
+    return is_text(dtype) or dtype.kind == "b" or (not is_float(dtype) and dtype.itemsize > 2)
+
+
+def paired(expected: Feeds, actual: Feeds) -> Iterator[tuple[str, Array, Array | None]]:
+    """Yield each expected array with the actual one, or with None if that is missing or of another form."""
+    got = flatten(actual)
+    for name, want in flatten(expected).items():
+        have = got.get(name)
+        is_alike = (
+            have is not None and have.shape == want.shape and is_text(have.dtype) == is_text(want.dtype)
+        )
+        yield name, want, have if is_alike else None
+
+
+def powers(expected: Feeds, actual: Feeds) -> dict[str, Power]:
+    return {name: power_of(want, have) for name, want, have in paired(expected, actual)}
+
+
+def power_of(want: Array, have: Array | None) -> Power:
+    """Return the error of the worst part, at the size of the faintest. NaN is an infinite error."""
+    if have is None:
+        return LOST
+    if is_label(want.dtype):
+        return _power_of_labels(want, have)
+    if (numbers := without_masks(want, have)) is None:
+        return LOST
+    found = [summed(*part) for part in parts(*numbers)]
+    if len(found) == 1:
+        return found[0]
+    # Zeros beside a mask have no size of their own. Their error is taken as it is.
+    found = [one if one.signal else Power(one.size, one.noise, one.size) for one in found]
+    faintest = min(found, key=lambda one: one.signal / one.size)
+    return Power(faintest.signal, faintest.signal * max(one.ratio for one in found), faintest.size)
+
+
+def summed(want: Array, have: Array) -> Power:
+    with np.errstate(over="ignore"):
+        return Power(float(np.square(want).sum()), float(np.square(have - want).sum()), want.size)
+
+
+def _power_of_labels(want: Array, have: Array) -> Power:
+    """The commonest label is background: a map that is nearly all that must not pass for being only that."""
+    wrong = want != have
+    if want.size < 2:
+        return Power(float(np.count_nonzero(want) or wrong.any()), float(wrong.sum()), 1)
+    labels, counts = np.unique(want, return_counts=True)
+    foreground = want != labels[counts.argmax()]
+    signal = np.count_nonzero(foreground | wrong) if foreground.any() else want.size
+    return Power(float(signal), float(wrong.sum()), 1)
+
+
+def without_masks(want: Array, have: Array) -> tuple[Array, Array] | None:
+    """Return real float64 arrays, with zeros where both hold a NaN, or a value that stands for infinity.
+
+    Return None if only one of them does.
+    """
+    want = np.atleast_1d(widen(want))
+    have = np.atleast_1d(widen(have))
+    if np.iscomplexobj(want) or np.iscomplexobj(have):
+        want = np.stack([want.real, want.imag], -1)
+        have = np.stack([have.real, have.imag], -1)
+    is_mask = ~(np.abs(want) < _INFINITE)
+    low = want[(want <= -_WIDE_MASK) & ~is_mask]
+    if 0 < low.size < want.size and low.min() == low.max() and not _has_values_near(want, low[0]):
+        is_mask |= want == low[0]
+    if is_mask.any():
+        with np.errstate(invalid="ignore"):
+            is_kept = (np.sign(want) * have >= _NARROW_MASK / 2) | (np.isnan(want) & np.isnan(have))
+        if not is_kept[is_mask].all():
+            return None
+        want = np.where(is_mask, 0.0, want)
+        have = np.where(is_mask, 0.0, have)
+    return (want, have) if np.isfinite(have).all() else None
+
+
+def _has_values_near(values: Array, mask: float) -> bool:
+    return bool(((np.abs(values) >= _NARROW_MASK) & (np.abs(values) < _INFINITE) & (values != mask)).any())
+
+
+def parts(want: Array, have: Array) -> Iterator[tuple[Array, Array]]:
+    """Yield the whole, then each set of elements or slices that is of quite another size than the rest.
+
+    A mask is such a set of elements. So are the slices of a detector's output that hold pixel coordinates,
+    beside those that hold its scores.
+    """
+    yield want, have
+    sizes = np.abs(want)
+    if sizes.max(initial=0) < _LARGE:
+        return
+    for chosen in _bands(sizes, 1):
+        yield want[chosen], have[chosen]
+    for axis, length in enumerate(want.shape):
+        if 1 < length < want.size:
+            others = tuple(other for other in range(want.ndim) if other != axis)
+            for chosen in _bands(np.sqrt(np.square(want).mean(others)), want.size // length):
+                yield want.compress(chosen, axis), have.compress(chosen, axis)
+
+
+def _bands(sizes: Array, elements: int) -> Iterator[Array]:
+    """Split sizes at their gaps, if they have any. Each size is that of so many `elements`."""
+    ordered = np.sort(sizes[sizes > 0])
+    first = max(1, int(np.searchsorted(ordered, _LARGE)))
+    gaps = ordered[first:] / ordered[first - 1 : -1]
+    edges = [
+        float(ordered[first + at])
+        for at in np.flatnonzero(gaps >= _GAP)
+        if (first + at) * elements * math.log(gaps[at]) >= math.log(_UNLIKELY)
+    ]
+    if 0 < ordered.size < sizes.size and ordered[0] >= _NARROW_MASK:
+        edges.insert(0, float(ordered[0]))
+    if edges:
+        for low, high in zip([0.0, *edges], [*edges, math.inf], strict=True):
+            yield (low <= sizes) & (sizes < high)
+
+
+def ratios(samples: Sequence[Power]) -> list[float]:
+    """Return the squared relative error of one output on each sample.
+
+    Each goes by its own signal, so that a loud sample hides no other. But a few elements can be near zero by
+    chance, and then the usual signal stands in: for a single number wholly, and the less the more there are.
+    """
+    usual = statistics.median_low([one.signal for one in samples if one.signal] or [0.0])
+    return [
+        Power(max(one.signal, usual / one.size) if one.signal else usual, one.noise, one.size).ratio
+        for one in samples
+    ]
+
+
+def relative_error(expected: Feeds, actual: Feeds) -> float:
+    """Return the norm of the error over that of the output, for the worst output. NaN counts as infinite."""
+    return math.sqrt(max((one.ratio for one in powers(expected, actual).values()), default=0.0))
