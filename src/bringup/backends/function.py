@@ -1,7 +1,5 @@
 """A user's own backend, as a Python function: `function(model_path, feeds)` returns the outputs."""
 
-import base64
-import hashlib
 import importlib
 import inspect
 import os
@@ -13,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from bringup.backends.base import Backend, Explanation, Runner
-from bringup.backends.reopening import opening_by_pickle, opening_by_spec
+from bringup.backends.reopening import opening_by_spec
 from bringup.backends.scripts import own_copy, script_of
+from bringup.backends.sent_function import SentFunction, unpickle_function
 from bringup.errors import BackendError
-from bringup.user_code import files_behind, find_function, import_file
+from bringup.text import source_of
+from bringup.user_code import files_behind, find_function, import_file, with_own_modules
 
 Function = Callable[[str, dict[str, Any]], Any]
 _SAFE_TO_PRELOAD = ("onnx", "onnxruntime", "torch")
@@ -58,11 +58,8 @@ def call_file(path: Path, file: str, name: str) -> Runner:
     return call_function(path, getattr(import_file(file), name))
 
 
-def call_pickled(path: Path, pickled: str) -> Runner:
-    import base64
-    import pickle
-
-    return call_function(path, pickle.loads(base64.b64decode(pickled)))
+def call_pickled(path: Path, **arguments: Any) -> Runner:
+    return call_function(path, unpickle_function(**arguments))
 
 
 class _UserBackend(Backend):
@@ -112,7 +109,8 @@ class FileFunction(_UserBackend):
         self._check_signature(find_function(self.file, self._function))
 
     def compile(self, path: Path) -> Runner:
-        return call_file(path, str(self.file), self._function)
+        # A generator or a coroutine imports only when it is run, which is after the function has returned.
+        return with_own_modules(self.file, call_function(path, find_function(self.file, self._function)))
 
     def script(self) -> str:
         return script_of(
@@ -124,20 +122,13 @@ class FileFunction(_UserBackend):
 
 
 class LiveFunction(_UserBackend):
-    """A function object. It stays pickled until a worker needs it, so the fork server imports none of it."""
+    """A function object, with the state that its modules have when this is made."""
 
     def __init__(self, function: Function, name: str | None = None) -> None:
-        import cloudpickle
-
         self.name = name or str(getattr(function, "__name__", type(function).__name__))
         super().__init__()
         self._check_signature(function)
-        try:
-            self._pickled: bytes = cloudpickle.dumps(function)
-        except Exception as error:
-            raise BackendError(
-                f"{self.name} cannot be sent to a worker process ({error}). Make what it holds inside it."
-            ) from error
+        self._sent = SentFunction(function, self.name)
         file = getattr(getattr(function, "__code__", None), "co_filename", "")
         self.source = Path(file)
         importable = (
@@ -147,24 +138,32 @@ class LiveFunction(_UserBackend):
 
     @property
     def identity(self) -> str:
-        return f"{self.name} {hashlib.sha256(self._pickled).hexdigest()}"
+        return f"{self.name} {self._sent.digest}"
+
+    def sources(self) -> list[Path]:
+        return self._sent.sources()
 
     def prepare(self) -> None:
-        import cloudpickle
-
-        self._function: Function = cloudpickle.loads(self._pickled)
+        self._function: Function = self._sent.load()
 
     def compile(self, path: Path) -> Runner:
         return call_function(path, self._function)
 
     def script(self) -> str:
-        if self._home:
-            return FileFunction(Path(self._home[0]), self._home[1]).script()
-        return script_of(
-            own_copy, call_function, call_pickled, pickled=base64.b64encode(self._pickled).decode()
-        )
+        if plain := self._from_its_file():
+            return plain.script()
+        return script_of(own_copy, call_function, unpickle_function, call_pickled, **self._sent.arguments)
 
     def opening(self, variable: str) -> list[str]:
-        if self._home:
-            return FileFunction(Path(self._home[0]), self._home[1]).opening(variable)
-        return opening_by_pickle(variable, self._pickled)
+        if plain := self._from_its_file():
+            return plain.opening(variable)
+        return [
+            *source_of(unpickle_function).splitlines(),
+            f"{variable} = bringup.open_backend(unpickle_function(**{self._sent.arguments!r}))",
+        ]
+
+    def _from_its_file(self) -> FileFunction | None:
+        """Return the same backend as a file and a name, if those say all that there is to it."""
+        if self._home is None or self._sent.arguments["settings"]:
+            return None
+        return FileFunction(Path(self._home[0]), self._home[1])

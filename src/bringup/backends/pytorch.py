@@ -1,10 +1,7 @@
 """Backends that take FX graphs: eager PyTorch, and any `torch.compile` backend."""
 
-import base64
 import copy
-import hashlib
 import os
-import pickle
 import re
 import traceback
 from abc import abstractmethod
@@ -15,9 +12,10 @@ from typing import Any, ClassVar, Self
 
 from bringup.backends.abilities import Assigns, WorkTaken
 from bringup.backends.base import NOTHING_COMPILED, Backend, Explanation, Runner
+from bringup.backends.sent_function import SentFunction, unpickle_function
 from bringup.errors import BackendError
 from bringup.text import source_of, suggest
-from bringup.user_code import files_behind, find_function, import_file, is_python
+from bringup.user_code import files_behind, find_function, import_file, is_python, with_own_modules
 
 Compiled = Callable[..., Any]
 
@@ -120,11 +118,8 @@ def call_backend_in_file(module: Any, inputs: list[Any], file: str, name: str) -
     return call_backend(module, inputs, getattr(import_file(file), name))
 
 
-def call_pickled_backend(module: Any, inputs: list[Any], pickled: str) -> Compiled:
-    import base64
-    import pickle
-
-    return call_backend(module, inputs, pickle.loads(base64.b64decode(pickled)))
+def call_pickled_backend(module: Any, inputs: list[Any], **arguments: Any) -> Compiled:
+    return call_backend(module, inputs, unpickle_function(**arguments))
 
 
 def _watched(compiled: Compiled) -> Compiled:
@@ -244,7 +239,9 @@ class TorchBackend(Backend):
         return _watched(self._compile_graph(module, []))
 
     def script(self) -> str:
-        functions, arguments = self.recipe()
+        return self._script_of(*self.recipe())
+
+    def _script_of(self, functions: list[Callable[..., Any]], arguments: dict[str, Any]) -> str:
         settings = "".join(f", {key}={value!r}" for key, value in arguments.items())
         call = f"{functions[-1].__name__}(module, inputs{settings})"
         if self._eager_calls:
@@ -305,12 +302,10 @@ class Fx(TorchBackend):
     takes_programs = True
 
     def __init__(self, spec: str | Callable[..., Any]) -> None:
-        self._file = self._pickled = None
+        self._file = self._sent = None
         if callable(spec):
-            import cloudpickle
-
-            self._pickled = cloudpickle.dumps(spec)
             self._name = str(getattr(spec, "__name__", "function"))
+            self._sent = SentFunction(spec, self._name)
         else:
             file, _, self._name = spec.rpartition(":")
             if not self._name or is_python(self._name) or (file and not Path(file).is_file()):
@@ -328,37 +323,43 @@ class Fx(TorchBackend):
         import torch
 
         require_dynamo()
-        if self._file:
-            find_function(self._file, self._name)
-        elif not self._pickled and self._name not in (known := torch.compiler.list_backends(exclude_tags=())):
+        if self._file or self._sent:
+            self.function()
+        elif self._name not in (known := torch.compiler.list_backends(exclude_tags=())):
             raise BackendError(f"torch.compile has no backend {self._name!r}.{suggest(self._name, known)}")
 
     def recipe(self) -> tuple[list[Callable[..., Any]], dict[str, Any]]:
-        if self._pickled:
-            return [as_graph_module, call_backend, call_pickled_backend], {
-                "pickled": base64.b64encode(self._pickled).decode()
-            }
-        if self._file:
-            return [import_file, as_graph_module, call_backend, call_backend_in_file], {
-                "file": str(self._file),
-                "name": self._name,
-            }
+        if self._file or self._sent:
+            return [call_backend], {"backend": self.function()}
         return [compile_by_name], {"name": self._name, "options": None}
 
+    def script(self) -> str:
+        calling: list[Callable[..., Any]] = [as_graph_module, call_backend]
+        if self._sent:
+            return self._script_of([unpickle_function, *calling, call_pickled_backend], self._sent.arguments)
+        if self._file:
+            arguments = {"file": str(self._file), "name": self._name}
+            return self._script_of([import_file, *calling, call_backend_in_file], arguments)
+        return super().script()
+
+    def compile(self, path: Path) -> Runner:
+        return with_own_modules(self._file, super().compile(path))
+
     def sources(self) -> list[Path]:
-        return [*super().sources(), *(files_behind(self._file) if self._file else [])]
+        own = self._sent.sources() if self._sent else files_behind(self._file) if self._file else []
+        return [*super().sources(), *own]
 
     @property
     def identity(self) -> str:
-        digest = hashlib.sha256(self._pickled or b"").hexdigest()
+        digest = self._sent.digest if self._sent else ""
         return f"fx:{self._file or ''}:{self._name} {digest} {self.fallback}"
 
     def function(self) -> Any:
         """Return the backend as `torch.compile` would call it."""
         import torch
 
-        if self._pickled:
-            return pickle.loads(self._pickled)
+        if self._sent:
+            return self._sent.load()
         return (
             find_function(self._file, self._name) if self._file else torch._dynamo.lookup_backend(self._name)
         )

@@ -86,7 +86,7 @@ class _ByPublicName:
         return pkgutil.resolve_name, (f"bringup:{self._name}",)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class PublicPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """A user's backend derives from one class of ours, and may hold others of our backends."""
 
     def reducer_override(self, value: Any) -> Any:
@@ -98,5 +98,5 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _pickled(backend: Backend) -> bytes:
-    _Pickler(file := io.BytesIO()).dump(backend)
+    PublicPickler(file := io.BytesIO()).dump(backend)
     return file.getvalue()

@@ -13,7 +13,7 @@ from bringup.errors import UsageError
 from bringup.rules import builtin
 from bringup.rules.rule import Rule
 from bringup.text import printable, quote, shorten, suggest
-from bringup.user_code import is_python
+from bringup.user_code import is_python, own_modules
 
 RuleSpec = str | os.PathLike[str] | Rule
 
@@ -85,7 +85,8 @@ def _load(path: Path) -> tuple[Rule, ...]:
     if not path.is_file():
         raise UsageError(f"There is no file {path}. Check the path.")
     try:
-        rules = _rules_in(runpy.run_path(str(path)))
+        with own_modules(path):
+            rules = _rules_in(runpy.run_path(str(path)))
     except (Exception, SystemExit) as error:
         lines = [
             frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)

@@ -11,12 +11,21 @@ from typing import Any
 from bringup.errors import BackendError
 from bringup.text import quote
 from bringup.user_code.files import files_behind, is_python
+from bringup.user_code.siblings import forget_edited, own_modules, with_own_modules
 
-__all__ = ["files_behind", "find_function", "find_python", "import_file", "is_python"]
+__all__ = [
+    "files_behind",
+    "find_function",
+    "find_python",
+    "import_file",
+    "is_python",
+    "own_modules",
+    "with_own_modules",
+]
 
 
 def import_file(file: str) -> Any:
-    """Import a file, unless it is imported already and has not been edited since."""
+    """Import a file, unless it is imported already and has not been edited since. Reproducers hold a copy."""
     import os
     import sys
     import types
@@ -25,7 +34,8 @@ def import_file(file: str) -> Any:
     with open(file, "rb") as opened:
         source = opened.read()
     if getattr(sys.modules.get(name), "__source__", None) != (file, source):
-        sys.path.insert(0, os.path.dirname(file))
+        if sys.path[:1] != [os.path.dirname(file)]:
+            sys.path.insert(0, os.path.dirname(file))
         module = sys.modules[name] = types.ModuleType(name)
         vars(module).update(__file__=file, __source__=(file, source))
         try:  # Python's cached bytecode would miss an edit that keeps the size, within the same second.
@@ -39,8 +49,10 @@ def import_file(file: str) -> Any:
 def find_function(file: Path, name: str, error_type: type[Exception] = BackendError) -> Callable[..., Any]:
     """Run a user's Python file, and return the function of that name in it."""
     linecache.checkcache(str(file))
+    forget_edited(file)
     try:
-        module = import_file(str(file))
+        with own_modules(file):
+            module = import_file(str(file))
     except (Exception, SystemExit) as error:
         lines = [
             frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)
@@ -53,7 +65,7 @@ def find_function(file: Path, name: str, error_type: type[Exception] = BackendEr
             key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
         ]
         raise error_type(f"{file} has no function {quote(name)}. It defines: {', '.join(own) or 'nothing'}.")
-    return function  # type: ignore[no-any-return]
+    return with_own_modules(file, function)
 
 
 def find_python(given: str) -> str | None:

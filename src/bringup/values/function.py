@@ -13,7 +13,7 @@ from typing import Any
 
 from bringup.errors import InputError
 from bringup.text import count, listing, printable, quote, shorten
-from bringup.user_code import find_function
+from bringup.user_code import find_function, own_modules, siblings
 from bringup.values.read import RawInputs
 
 MAX_SAMPLES = 1_000_000
@@ -34,10 +34,15 @@ def load_function(file: Path, name: str) -> Callable[..., Any]:
         return find_function(file.absolute(), name, InputError)
 
 
-def call_for_samples(function: Callable[..., Any], names: list[str]) -> Iterator[RawInputs]:
-    """Yield what the function does. Each sample may share its memory with the next."""
+def call_for_samples(
+    function: Callable[..., Any], names: list[str], file: Path | None = None
+) -> Iterator[RawInputs]:
+    """Yield what the function does. Each sample may share its memory with the next.
+
+    `file` is the user's file that it came from, if it was given so.
+    """
     label = getattr(function, "__name__", "function")
-    with _running(function, label):
+    with own_modules(file), _running(function, label):
         result = function()
         if isinstance(result, Mapping):
             result = [result]
@@ -46,7 +51,7 @@ def call_for_samples(function: Callable[..., Any], names: list[str]) -> Iterator
     if items is None:
         raise InputError(f"{label} returned {type(result).__name__}. Make it yield a dict for each sample.")
     for index in itertools.count():
-        with _running(function, label):
+        with own_modules(file), _running(function, label):
             item = next(items, _END)
         if item is _END:
             break
@@ -84,7 +89,7 @@ def _running(function: Callable[..., Any], label: str) -> Iterator[None]:
         frames = [
             frame
             for frame in traceback.extract_tb(error.__traceback__)
-            if frame.filename not in (__file__, inspect.getfile(contextmanager))
+            if frame.filename not in (__file__, inspect.getfile(contextmanager), siblings.__file__)
         ]
         code = getattr(inspect.unwrap(function), "__code__", None)
         own = [frame for frame in frames if code and frame.filename == code.co_filename] or frames

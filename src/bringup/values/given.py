@@ -55,15 +55,14 @@ def iter_inputs(
         return
     uses: Counter[str] = Counter()
     for number, item in enumerate(items, 1):
-        if function := file_and_function(item):
-            item = load_function(*function)
         for raw in _read(item, number, names):
             label = shorten_start(raw.label, _LABEL_WIDTH)
             uses[label] += 1
             label += f" #{uses[label]}" if uses[label] > 1 else ""
             sample = fit(replace(raw, label=label), model.graph, optional, raw_dims)
             # A generator may write its next sample into the same buffer.
-            yield replace(sample, feeds=copy.deepcopy(sample.feeds)) if callable(item) else sample
+            is_function = callable(item) or file_and_function(item)
+            yield replace(sample, feeds=copy.deepcopy(sample.feeds)) if is_function else sample
 
 
 def open_inputs(
@@ -99,6 +98,8 @@ def input_data(inputs: Inputs | None) -> list[Path]:
 
 
 def _read(item: object, number: int, names: list[str]) -> Iterable[RawInputs]:
+    if function := file_and_function(item):
+        return call_for_samples(load_function(*function), names, function[0])
     if isinstance(item, str | os.PathLike):
         path = Path(item)
         if os.path.isdir(path):

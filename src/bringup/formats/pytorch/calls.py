@@ -1,18 +1,20 @@
 """One FX call, stored in a node's attribute. It is a pickle, so only our own files are ever read."""
 
 import functools
+import inspect
 import io
 import pickle
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import numpy as np
 import onnx_ir as ir
 import torch
 
-from bringup.user_code import import_file
+from bringup.formats.pytorch.program import TorchProgram
+from bringup.user_code import import_file, own_modules
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,8 @@ def _operator(path: str, file: str | None) -> Any:
     except AttributeError:
         if file is None:
             raise
-    import_file(file)  # A custom operator exists only once the code that registers it has run.
+    with own_modules(file):
+        import_file(file)  # A custom operator exists only once the code that registers it has run.
     return _operator(path, None)
 
 
@@ -65,11 +68,25 @@ def pickler_for(file: str | None) -> type[_Pickler]:
     return type("Pickler", (_Pickler,), {"file": file})
 
 
-def pack(call: FxCall, file: str | None) -> ir.Attr:
-    pickler_for(file)(buffer := io.BytesIO()).dump(call)
-    return ir.AttrTensor("call", ir.Tensor(np.frombuffer(buffer.getvalue(), np.uint8)))
+@dataclass(frozen=True)
+class _BesideFile:
+    """A pickle whose names mean the modules beside a user's file. Another file may have modules so named."""
+
+    file: str
+    pickled: bytes
+
+
+def pack(call: FxCall, program: TorchProgram | None) -> ir.Attr:
+    pickler_for(program.code_file if program else None)(buffer := io.BytesIO()).dump(call)
+    data = buffer.getvalue()
+    if program and program.python_file and (call.module is not None or inspect.isfunction(call.target)):
+        data = pickle.dumps(_BesideFile(program.python_file, data))
+    return ir.AttrTensor("call", ir.Tensor(np.frombuffer(data, np.uint8)))
 
 
 def unpack(node: ir.Node) -> FxCall:
-    call: FxCall = pickle.loads(node.attributes["call"].as_tensor().tobytes())
-    return call
+    found = pickle.loads(node.attributes["call"].as_tensor().tobytes())
+    if isinstance(found, _BesideFile):
+        with own_modules(found.file):
+            found = pickle.loads(found.pickled)
+    return cast(FxCall, found)

@@ -60,7 +60,7 @@ class Encoder:
         self.values: dict[fx.Node, ir.Value] = {}  # What each node's own result became.
         self._module = module
         self._seen = seen
-        self._file = program.code_file
+        self._program = program
         self._meaning: dict[fx.Node, Any] = {}  # A value, or a Python constant.
         self._graph = ir.Graph([], [], nodes=[], name="fx", opset_imports={"": 21, DOMAIN: 1})
 
@@ -145,7 +145,7 @@ class Encoder:
             self._meaning |= {user: made[user.args[1]] for user in node.users}
             outputs = list(made.values())
         inputs = [self._meaning[source] for source in sources]
-        attributes = [pack(call, self._file)]
+        attributes = [pack(call, self._program)]
         made_node = ir.Node(DOMAIN, _op_type(call), inputs, attributes, outputs=outputs, name=node.name)
         made_node.metadata_props.update(_metadata(node, node in seen.random))
         self._graph.append(made_node)

@@ -24,20 +24,28 @@ from bringup.graph.load import revalidate
 from bringup.graph.walk import constant_of, is_constant_node, name_of, nested_nodes, real_inputs
 from bringup.rules.driver import apply_rules
 from bringup.rules.library import find_rules
+from bringup.user_code import own_modules, with_own_modules
 from bringup.values.arrays import Value
 
 _TRAINING = "The module is in training mode; call .eval() if that is not meant."
 
 
 def open_pytorch(source: Any, *, as_fx: bool, steps: int = 1) -> Opened:
-    program, first_step = with_plain_cache(open_program(source), steps)
+    program = open_program(source)
+    with own_modules(program.python_file):
+        return _opened(program, as_fx, steps)
+
+
+def _opened(program: TorchProgram, as_fx: bool, steps: int) -> Opened:
+    program, first_step = with_plain_cache(program, steps)
+    later = partial(with_own_modules, program.python_file)
     results, written = program.run()
     outputs = {name: to_numpy(tensor) for name, tensor in results.items()}
     if as_fx:
         model = to_model(program, list(outputs))
         original = Original("torch.export", "", _example(program, model), outputs, writes=tuple(written))
         save = partial(save_program, program, model.metadata_props[RESULTS])
-        original = replace(original, traced_runs=partial(traced_runs, program), save=save)
+        original = replace(original, traced_runs=later(partial(traced_runs, program)), save=later(save))
         with suppress(Exception):  # What cannot be pickled cannot go to a worker. The result will say so.
             original = replace(original, untouched=to_untouched(program, model, list(outputs), written))
     else:
@@ -49,7 +57,7 @@ def open_pytorch(source: Any, *, as_fx: bool, steps: int = 1) -> Opened:
             advice,
             _example(program, model),
             outputs,
-            export.inner_values,
+            later(export.inner_values),
             tuple(written),
         )
     has_modes = re.compile("Dropout|BatchNorm").search

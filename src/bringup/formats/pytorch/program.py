@@ -48,11 +48,14 @@ class TorchProgram:
         return named_leaves({**dict(zip(names, self.args, strict=False)), **self.kwargs}, "input")
 
     @property
+    def python_file(self) -> str | None:
+        """The file that the user named, if the model was given as FILE.py:FUNCTION."""
+        return str(self.file) if self.file and is_python(self.file) else None
+
+    @property
     def code_file(self) -> str | None:
         """The Python file that defines the model, and any custom operators that it calls."""
-        if self.file and is_python(self.file):
-            return str(self.file)
-        return getattr(inspect.getmodule(type(self.module)), "__file__", None)
+        return self.python_file or getattr(inspect.getmodule(type(self.module)), "__file__", None)
 
     def run(self) -> tuple[dict[str, torch.Tensor], list[str]]:
         """Run eagerly on copies. Return the outputs, and the names of the inputs and buffers that changed."""

@@ -22,6 +22,7 @@ from bringup.formats.pytorch.effects import shared_memory
 from bringup.formats.pytorch.program import TorchProgram, named_leaves, tensors_in
 from bringup.formats.pytorch.tensors import from_numpy, to_numpy
 from bringup.graph.copy import Copier, graph_like
+from bringup.user_code import own_modules
 from bringup.values.arrays import Array, Feeds
 from bringup.values.compare import EXACTLY, agree
 
@@ -55,6 +56,8 @@ def to_untouched(
         "watched": ir.AttrStrings("watched", watched),
         "paths": ir.AttrStrings("paths", [os.path.abspath(entry) for entry in sys.path]),
     }
+    if program.python_file:
+        attributes["file"] = program.python_file
     node = ir.node(_OP, inputs, attributes, domain=DOMAIN, outputs=[ir.Value(name=name) for name in names])
     results = {*outputs, *(f"{name} of a second call" for name in outputs)}
     for value in (value for value in node.outputs if value.name not in results):
@@ -76,6 +79,12 @@ def run_untouched(model: ir.Model, compile_program: Callable[[Any], Any], feeds:
     """Load the program afresh, so that its state is the user's, and compile it and call it twice."""
     attributes = model.graph[0].attributes
     sys.path += [entry for entry in attributes["paths"].as_strings() if entry not in sys.path]
+    with own_modules(attributes.get_string("file")):
+        return _called_twice(model, compile_program, feeds)
+
+
+def _called_twice(model: ir.Model, compile_program: Callable[[Any], Any], feeds: Feeds) -> list[Array]:
+    attributes = model.graph[0].attributes
     module, *example = torch.load(io.BytesIO(attributes["program"].as_tensor().tobytes()), weights_only=False)
     if isinstance(module, io.BytesIO):
         module = torch.export.load(module).module(check_guards=False)
