@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from bringup.formats.opened import Opened
 from bringup.formats.sources import ModelSource, format_of
 from bringup.graph.external import data_files
 from bringup.graph.load import load, notes_of, revalidate
+from bringup.graph.sniff import is_megengine
 from bringup.output import expanded
 from bringup.values.given import OneInput, input_files
 from bringup.values.read import read_samples
@@ -50,12 +52,23 @@ def _open_onnx(request: OpenRequest) -> Opened:
         label = source.graph.name or "the model"
     elif isinstance(source, str | os.PathLike):
         files.append(request.path)
+        if _starts_as_megengine(files[0]):  # Its own tools ask for no suffix, so its files have any.
+            return _open_megengine(request)
         model = load(files[0])
         label = os.fspath(source)
     else:
         model = load(source)
         label = "the model"
     return Opened(model, label, (*files, *data_files(model)), tuple(notes_of(model)))
+
+
+def _starts_as_megengine(path: Path) -> bool:
+    """A pipe cannot be read twice, and the loader says what is wrong with a file that cannot be read."""
+    with suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return is_megengine(file.read(16))
+    return False
 
 
 def _open_relay(request: OpenRequest) -> Opened:

@@ -15,7 +15,7 @@ from bringup.graph.collector import collector_paused
 from bringup.graph.copy import TensorMap, copy_model
 from bringup.graph.external import HeldWeights, locate
 from bringup.graph.protos import from_proto, to_proto
-from bringup.graph.sniff import not_a_model
+from bringup.graph.sniff import is_megengine, not_a_model
 from bringup.graph.validate import validate
 from bringup.graph.walk import tensors
 from bringup.output import expanded
@@ -99,7 +99,7 @@ def _read(source: Source) -> onnx.ModelProto:
 
 def _parse(data: bytes) -> onnx.ModelProto:
     # A binary model starts with its IR version, whose tag is a control character.
-    if not data.startswith(b"\x08"):
+    if not data.startswith(b"\x08") or is_megengine(data):
         if cause := not_a_model(data[:64]):
             raise ModelError(cause)
         if not re.search(r"[\x00-\x08\x0e-\x1f]", decode(data[:512])):

@@ -30,6 +30,13 @@ def impostor(head: bytes) -> str | None:
     return next((why for magic, why in _KINDS if start.startswith(magic)), None)
 
 
+def is_megengine(head: bytes) -> bool:
+    """The newer form starts with its length, and has its mark after that."""
+    return head[8:12] == b"mgv2" or head[:4] in (b"MGBC", b"MGBS")
+
+
 def not_a_model(head: bytes) -> str | None:
+    if is_megengine(head):
+        return "this is a MegEngine graph. Give its path to a command, such as `bringup convert`."
     others = (why for offset, magic, why in _OTHER_FORMATS if head.startswith(magic, offset))
     return impostor(head) or next(others, None)

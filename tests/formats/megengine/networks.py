@@ -128,6 +128,12 @@ def elementwise(a, b):
     ]
 
 
+def powers(x, n):
+    """The optimiser makes each a PowC."""
+    positive = F.abs(x) + 0.5
+    return [n**2, x**3, (x * 0.5) ** 21, *(positive**power for power in (0.5, -2, 1 / 3, 2.5, 0.001))]
+
+
 def shapes(x):
     return [
         x.transpose(0, 2, 3, 1),
@@ -209,6 +215,7 @@ def main(folder):
         {"x": normal(1, 8, 4, 4)},
         enable_nchw88=True,
     )
+    dump(folder / "powers.mge", powers, {"x": normal(2, 3), "n": np.arange(-3, 3, dtype="int32")})
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from bringup.user_code import find_python
 
 DUMPS = Path(__file__).with_name("dumps")
 CONVERTED = "arithmetic cnn-plain cnn-fused-z elementwise-as-traced shapes-plain layers-fused float16".split()
+CONVERTED += ["powers"]
 REFUSED = "refused-operators refused-nchw88 refused-int8".split()
 
 

@@ -44,6 +44,15 @@ def test_run_gives_the_values_of_the_formula(model, stand_in):
     np.testing.assert_array_equal(bringup.run(model, inputs={"a": a, "c": c}).outputs["y"], (a + a) * c + a)
 
 
+@pytest.mark.parametrize("head", [b"\x08\0\0\0\0\0\0\0mgv2", b"MGBC\0\0\0\0"])
+def test_a_file_is_known_under_any_suffix(tmp_path, stand_in, head):
+    stand_in(DUMPS / "arithmetic.npz")
+    (path := tmp_path / "net.mdl").write_bytes(head)
+    assert bringup.check(path).verdict == "pass"
+    with pytest.raises(ModelError, match="MegEngine graph"):
+        bringup.graph.load(head)
+
+
 def test_check_generates_the_samples_that_are_asked_for(model, stand_in):
     stand_in(DUMPS / "arithmetic.npz")
     result = bringup.check(model, samples=2, seed=5)

@@ -1,4 +1,4 @@
-"""FuzzFinding the Python that has MegEngine, and running script.py in it."""
+"""Finding the Python that has MegEngine, and running script.py in it."""
 
 import importlib.util
 import os

@@ -12,7 +12,7 @@ from bringup.formats.megengine.convert import convert_dump
 from bringup.formats.megengine.environment import dump_of, in_one_line
 from bringup.formats.opened import Opened, Original
 from bringup.graph.load import notes_of, read_file
-from bringup.graph.sniff import not_a_model
+from bringup.graph.sniff import is_megengine, not_a_model
 from bringup.text import listing, quote
 from bringup.values.arrays import Value
 
@@ -58,7 +58,7 @@ def _refuse_other_files(data: bytes) -> None:
     if data[8:12] == b"mgv2":  # This form starts with its length, which could pass for any other's mark.
         if len(data) < 4 + int.from_bytes(data[:4], "little"):
             raise ModelError("it is cut short. Download or dump it again.")
-    elif cause := not_a_model(data[:64]):
+    elif not is_megengine(data) and (cause := not_a_model(data[:64])):
         raise ModelError(cause)
 
 

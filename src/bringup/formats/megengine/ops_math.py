@@ -82,6 +82,7 @@ def _matrix_product(call: MgeCall, a: Tensor, b: Tensor, *, batched: bool) -> Te
 
 CONVERTERS: Converters = {
     "Elemwise": _elemwise,
+    "PowC": lambda call, x: call.emit("Pow", x, call.emit.constant(call.take("exp"), x.dtype)),
     "Reduce": _reduce,
     "MatrixMul": partial(_matrix_product, batched=False),
     "BatchedMatrixMul": partial(_matrix_product, batched=True),

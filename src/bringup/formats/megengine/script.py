@@ -68,17 +68,33 @@ class MgeGraph:
     def parameters(self, operator: Any) -> Any:
         if operator.type == "SoftmaxForward":
             return self._softmax_axis(operator)
+        if operator.type == "PowC":
+            return self._exponent(operator)
         return json.loads(operator.params)
+
+    def _exponent(self, operator: Any) -> dict[str, float]:
+        """MegEngine does not tell this either. The result that is furthest from 1 gives it most exactly."""
+        bases = np.exp2(np.exp2(np.arange(-10.0, 7.0))).astype("float32")
+        with np.errstate(all="ignore"):
+            logs = np.log2(self._result_on(operator, bases).astype("float64"))
+        best = np.argmax(np.where(np.abs(logs) < 120, np.abs(logs), -1))  # Inside float32's normal range.
+        exponent = logs[best] / np.log2(float(bases[best]))
+        # Only a whole power of a negative number is defined, so it must not be off by a rounding error.
+        is_whole = abs(exponent - np.round(exponent)) < 1e-7 * abs(exponent)
+        return {"exp": float(np.round(exponent) if is_whole else exponent)}
+
+    def _result_on(self, operator: Any, probe: Any) -> Any:
+        x = operator.inputs[0]
+        constant = self._runtime.make_const(self._graph, probe, x.comp_node, probe.dtype, None)
+        (result,) = self.run(self._tools.replace_vars([operator.outputs[0]], {x: constant}), {}).values()
+        return result
 
     def _softmax_axis(self, operator: Any) -> dict[str, int]:
         """MegEngine does not tell this parameter. It is the axis along which the results add up to 1."""
         x = operator.inputs[0]
-        y = operator.outputs[0]
         if x.shape is None:
             return {}
-        probe = np.random.RandomState(0).uniform(-2, 2, x.shape).astype(x.dtype)
-        constant = self._runtime.make_const(self._graph, probe, x.comp_node, x.dtype, None)
-        (result,) = self.run(self._tools.replace_vars([y], {x: constant}), {}).values()
+        result = self._result_on(operator, np.random.RandomState(0).uniform(-2, 2, x.shape).astype(x.dtype))
         misses = [np.abs(result.sum(axis, "float64") - 1).max() for axis in range(result.ndim)]
         return {"axis": int(np.argmin(misses))}
 
