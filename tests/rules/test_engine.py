@@ -139,15 +139,6 @@ def test_a_replacement_of_another_shape_is_refused():
         rewritten(model("y = Relu(x)"), flat)
 
 
-def test_an_input_with_a_default_cannot_be_fed_once_it_is_folded():
-    original = parse(
-        "g (float[1] x, float[1] w) => (float[1] y) <float[1] w = {2}> { n = Neg(w)  y = Sum(x, n, w) }"
-    )
-    result = library.rewrite(original, "fold", check=False)
-    assert [value.name for value in result.model.graph.inputs] == ["x"]
-    assert "now constants: 'w'" in result.notes[0]
-
-
 def test_approximate_rules_run_only_on_request():
     with pytest.raises(UsageError, match="--approximate"):
         find_rules(["approximations"])

@@ -13,7 +13,7 @@ from bringup.graph.copy import Copier, copy_model, graph_like, model_like
 from bringup.graph.cut import initializer
 from bringup.graph.lookup import find_nodes
 from bringup.graph.refine import Known, describe_values, stand_in
-from bringup.graph.walk import constant_of, defined, name_by_path, name_of, reads
+from bringup.graph.walk import constant_of, defined, inputs_with_defaults, name_by_path, name_of, reads
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,7 @@ def lifted(model: ir.Model, body: Body, known: Known) -> ir.Model:
             stand_in(value, known.get(name_of(value))) if tensor is None else initializer(value.name, tensor)
         )
         (inputs if tensor is None else weights).append(copier.values.setdefault(value, made))
+    inputs += [copier.values[value] for value in inputs_with_defaults(model) if value in body.captured]
     nodes = [copier.node(node) for node in graph]
     name_by_path(nodes, body.prefix)
     outputs = [copier.values[value] for value in graph.outputs]

@@ -12,7 +12,7 @@ from bringup.graph.lookup import Index, ValueRef
 from bringup.graph.pieces import piece
 from bringup.graph.refine import describe_values, set_description
 from bringup.graph.replace import ValueKey
-from bringup.graph.shapes import contradiction, describe, dims_of, fits
+from bringup.graph.shapes import contradiction, describe, dims_of, fits, set_dims
 from bringup.graph.walk import defined, name_of, reads, real_inputs, writes
 from bringup.text import listing, quote, suggest
 
@@ -84,9 +84,9 @@ def fix_dims(
     sizes = sizes_given(made, dims or {}, shapes or {})
     for value in defined(made.graph):
         if (stated := dims_of(value)) is not None:
-            value.shape = ir.Shape([sizes.get(dim, dim) if isinstance(dim, str) else dim for dim in stated])
+            set_dims(value, [sizes.get(dim, dim) if isinstance(dim, str) else dim for dim in stated])
     for name, shape in (shapes or {}).items():
-        inputs[name].shape = ir.Shape([int(size) for size in shape])
+        set_dims(inputs[name], [int(size) for size in shape])
     if (complaint := contradiction(made)) and not contradiction(model):
         raise InputError(f"The model does not work at those sizes: {complaint}. Choose others.")
     known = describe_values(made)

@@ -6,13 +6,13 @@ import onnx
 import onnx_ir as ir
 
 from bringup.errors import ModelError, UsageError
-from bringup.graph.copy import copy_model
+from bringup.graph.copy import copy_description, copy_model
 from bringup.graph.external import HeldWeights
 from bringup.graph.protos import from_proto, to_proto
 from bringup.graph.refine import describe_values, set_description
-from bringup.graph.shapes import contradiction
+from bringup.graph.shapes import Inferred, contradiction, dims_of
 from bringup.graph.validate import validate
-from bringup.graph.walk import name_by_path, name_of, nested_nodes, opset_of, writes
+from bringup.graph.walk import name_by_path, name_of, nested_nodes, opset_of, real_inputs, writes
 from bringup.text import printable, quote, shorten
 
 
@@ -75,8 +75,23 @@ def convert_opset(model: ir.Model, opset: int) -> ir.Model:
     if (complaint := contradiction(made)) and not contradiction(model):
         raise ModelError(f"{refusal}: {complaint}. Choose another opset.")
     _restore_origins(source, made)
+    _restore_interface(model, made)
     made.graph.metadata_props.update(source.graph.metadata_props)
     return made
+
+
+def _restore_interface(source: ir.Model, made: ir.Model) -> None:
+    """The converter keeps only the types and sizes of inputs and outputs, and not what they stand for."""
+    stated = {name_of(value): value for value in (*source.graph.inputs, *source.graph.outputs)}
+    for value in (*made.graph.inputs, *made.graph.outputs):
+        if (old := stated.get(name_of(value))) is not None:
+            found = Inferred(value.type, dims_of(value))
+            copy_description(old, value)
+            set_description(value, found)
+    if source.ir_version < 4:  # Its weights had to be inputs. Now that would let a caller override them.
+        fed = real_inputs(made.graph)
+        made.graph.inputs.clear()
+        made.graph.inputs.extend(fed)
 
 
 def _restore_origins(source: ir.Model, made: ir.Model) -> None:

@@ -3,6 +3,7 @@
 That inference stops at contrib operators, and in older opsets at any computed shape.
 """
 
+import copy
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -16,7 +17,7 @@ from bringup.graph.external import in_memory
 from bringup.graph.operators import Trait, has_trait
 from bringup.graph.run_time_sizes import SUSPECT_OPERATORS, corrected_types
 from bringup.graph.schemas import same_typed_inputs
-from bringup.graph.shapes import Dim, Inferred, dims_of, infer, is_static, to_type_proto, volume
+from bringup.graph.shapes import Dim, Inferred, dims_of, infer, is_static, set_dims, to_type_proto, volume
 from bringup.graph.walk import (
     constant_of,
     defined,
@@ -76,8 +77,10 @@ def _small_constants(values: Iterable[ir.Value]) -> dict[str, Any]:
 
 def set_description(value: ir.Value, known: Inferred | None) -> None:
     if known is not None and known.type is not None:
-        value.type = known.type
-    value.shape = None if known is None or known.dims is None else ir.Shape(known.dims)
+        denotation = value.type and value.type.denotation
+        value.type = copy.copy(known.type)
+        value.type.denotation = denotation or known.type.denotation
+    set_dims(value, known.dims if known else None)
 
 
 def stand_in(value: ir.Value, known: Inferred | None) -> ir.Value:

@@ -44,6 +44,14 @@ def _dims(shape: ir.Shape | None) -> Dims | None:
     return tuple(None if dim in ("", "?") or (isinstance(dim, int) and dim < 0) else dim for dim in raw)
 
 
+def set_dims(value: ir.Value, dims: Sequence[Dim] | None) -> None:
+    """State a value's shape. What its axes stand for, such as DATA_BATCH, stays while its rank does."""
+    old = value.shape
+    is_same_rank = old is not None and dims is not None and len(old) == len(dims)
+    denotations = [old.get_denotation(axis) for axis in range(len(old))] if old and is_same_rank else None
+    value.shape = None if dims is None else ir.Shape(dims, denotations)
+
+
 def is_static(dims: Dims | None) -> bool:
     return dims is not None and all(isinstance(dim, int) for dim in dims)
 

@@ -97,6 +97,11 @@ def real_inputs(graph: ir.Graph) -> list[ir.Value]:
     return [value for value in graph.inputs if not value.is_initializer()]
 
 
+def inputs_with_defaults(model: ir.Model) -> list[ir.Value]:
+    """Return the inputs that a caller may feed or leave out. Before IR version 4, those were only weights."""
+    return [value for value in model.graph.inputs if value.is_initializer() and model.ir_version >= 4]
+
+
 def called_functions(model: ir.Model, nodes: Iterable[ir.Node]) -> list[ir.Function]:
     """Return the model's local functions that the nodes call, directly or not."""
     if not model.functions:

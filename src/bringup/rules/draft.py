@@ -12,7 +12,7 @@ from bringup.graph.flow import needed_for
 from bringup.graph.load import add_notes
 from bringup.graph.operators import Trait, has_trait
 from bringup.graph.partition import TARGET
-from bringup.graph.shapes import Inferred, dims_of
+from bringup.graph.shapes import Inferred, dims_of, set_dims
 from bringup.graph.walk import called_functions, name_of, nested_nodes, reads, subgraphs
 from bringup.rules.facts import Facts
 from bringup.text import listing, quote
@@ -36,8 +36,10 @@ class Edit:
 
 
 class Draft(Facts):
-    def __init__(self, model: ir.Model, known: Mapping[str, Inferred] | None = None) -> None:
-        super().__init__(copy_model(model), known)
+    def __init__(
+        self, model: ir.Model, known: Mapping[str, Inferred] | None = None, *, fixes_defaults: bool = True
+    ) -> None:
+        super().__init__(copy_model(model), known, fixes_defaults=fixes_defaults)
         self.graph = graph = self.model.graph
         # The nodes of the given model that each node stands for, by name.
         self.origins: dict[ir.Node, tuple[str, ...]] = {node: (name_of(node),) for node in graph}
@@ -147,7 +149,8 @@ class Draft(Facts):
         for key in self.model.functions.keys() - called:
             del self.model.functions[key]
         ours = self._used_before | self._made
-        unused = {value for value in self.graph.initializers.values() if value in ours and not is_used(value)}
+        weights = (value for value in self.graph.initializers.values() if value in self.fixed)
+        unused = {value for value in weights if value in ours and not is_used(value)}
         # A caller may override an initializer that is also an input, but no longer once it is folded in.
         if settled := [value for value in self.graph.inputs if value in unused or value in self.consulted]:
             self._drop_inputs(set(settled))
@@ -167,10 +170,11 @@ class Draft(Facts):
             found = self.dims(value)
             if stated is None or found is None or stated == found or len(stated) != len(found):
                 continue
-            value.shape = ir.Shape(
+            agreed = [
                 None if isinstance(old, int) and isinstance(new, int) and old != new else old
                 for old, new in zip(stated, found, strict=True)
-            )
+            ]
+            set_dims(value, agreed)
 
     def _inherit(self, edit: Edit) -> None:
         root = edit.old[0]

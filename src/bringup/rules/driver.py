@@ -10,11 +10,17 @@ import onnx_ir as ir
 from bringup.errors import UsageError
 from bringup.graph.bodies import with_bodies_edited
 from bringup.graph.collector import collector_paused
-from bringup.graph.walk import name_of
+from bringup.graph.load import add_notes
+from bringup.graph.walk import inputs_with_defaults, name_of
 from bringup.results.rewrites import Firing, Skipped, Stop
 from bringup.rules.draft import Draft, Edit
 from bringup.rules.rule import Rule
-from bringup.text import quote, suggest
+from bringup.text import listing, quote, suggest
+
+_DEFAULTS = (
+    "A caller may override the default values of these inputs, so no rule took them for constants: {}. "
+    "`bringup.graph.remove_inputs` makes them weights."
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ def apply_rules(
     `budget` is in seconds. By default `max_rewrites` is 1,000 and 20 for each node.
     """
     deadline = math.inf if budget is None else time.monotonic() + budget
-    draft = Draft(model)
+    draft = Draft(model, fixes_defaults=False)
     driver = _Driver(draft, None if nodes is None else _named(draft, nodes), deadline)
     stopped = driver.run(rules, 1000 + 20 * len(draft.graph) if max_rewrites is None else max_rewrites)
     made = draft.finish()
@@ -150,6 +156,9 @@ def apply_rules_inside(
         return results[-1].model if results[-1].fired else None
 
     edit(with_bodies_edited(model, edit) or model, is_main=True)
+    if defaults := inputs_with_defaults(model):
+        names = listing((quote(value.name) for value in defaults), 3)
+        add_notes(results[-1].model, [_DEFAULTS.format(names)])
     return Rewritten(
         results[-1].model,
         tuple(firing for one in results for firing in one.fired),

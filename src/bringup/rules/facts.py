@@ -7,13 +7,14 @@ from typing import Any
 
 import onnx_ir as ir
 
+from bringup.graph.copy import copy_model
 from bringup.graph.evaluate import evaluate, infer_node
 from bringup.graph.flow import is_random
 from bringup.graph.operators import Trait, has_trait
 from bringup.graph.refine import describe_values
 from bringup.graph.schemas import schema_of
 from bringup.graph.shapes import Dims, Inferred, volume
-from bringup.graph.walk import constant_of, name_of, opset_of, subgraphs, writes
+from bringup.graph.walk import constant_of, inputs_with_defaults, name_of, opset_of, subgraphs, writes
 from bringup.rules.attributes import default_of, formal_names, plain
 from bringup.values.arrays import Array
 
@@ -27,15 +28,31 @@ def describe_model(model: ir.Model) -> dict[str, Inferred]:
     return describe_values(model, declared=any(node.domain for node in model.graph))
 
 
+def _without_defaults(model: ir.Model) -> ir.Model:
+    """Inference takes a default for the input's only value, and so gives sizes that another would change."""
+    if not inputs_with_defaults(model):
+        return model
+    made = copy_model(model)
+    for value in inputs_with_defaults(made):
+        del made.graph.initializers[name_of(value)]
+        value.const_value = None
+    return made
+
+
 class Facts:
-    def __init__(self, model: ir.Model, known: Mapping[str, Inferred] | None = None) -> None:
+    def __init__(
+        self, model: ir.Model, known: Mapping[str, Inferred] | None = None, *, fixes_defaults: bool = True
+    ) -> None:
+        """With `fixes_defaults`, an input that has a default value counts as that constant."""
         self.model = model
         self.opset = opset_of(model) or 0
-        known = describe_model(model) if known is None else known
+        if known is None:
+            known = describe_model(model if fixes_defaults else _without_defaults(model))
         graph = model.graph
         values = (*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs))
         self.known = {value: known.get(name_of(value), _UNKNOWN) for value in values}
         self.fixed = set(graph.initializers.values())  # The values that no input changes.
+        self.fixed.difference_update(() if fixes_defaults else inputs_with_defaults(model))
         self.consulted: set[ir.Value] = set()  # Initializers whose contents were looked at.
         self._computed: dict[ir.Value, Array | None] = {}
         sharpened: set[ir.Value] = set()

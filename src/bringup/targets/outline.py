@@ -18,7 +18,8 @@ from bringup.targets.selection import Invocation
 # Keys of the metadata of the nodes in a region. Its function and its call have TARGET.
 INVOCATION = "bringup.invocation"
 PATTERN = "bringup.pattern"
-_IR_VERSION = 10  # The first with metadata on nodes and functions.
+# The first with functions. Metadata on them came with 10, but a reader that does not know it skips it.
+_IR_VERSION = 8
 
 
 def region_names(plan: Plan) -> dict[int, str]:
