@@ -47,7 +47,8 @@ def _conv_transpose(shapes: _Shapes) -> int:
 
 
 def _matmul(shapes: _Shapes) -> int:
-    return math.prod(shapes.output()) * shapes.input(0)[-2 if shapes.attribute("transA") else -1]
+    left = shapes.input(0)
+    return math.prod(shapes.output()) * left[-2 if shapes.attribute("transA") and len(left) > 1 else -1]
 
 
 def _recurrent(shapes: _Shapes) -> int:

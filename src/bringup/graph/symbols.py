@@ -84,12 +84,12 @@ def _must_match(node: ir.Node, shapes: Mapping[str, Dims | None]) -> Iterator[tu
         yield from _aligned([left[:-2], right[:-2]])
     elif op == "Gemm":
         left, right = (
-            dims[::-1] if node.attributes.get_int(flag, 0) else dims
+            (*dims[:-2], *dims[-2:][::-1]) if node.attributes.get_int(flag, 0) else dims
             for dims, flag in zip(operands, ("transA", "transB"), strict=False)
         )
-        yield left[1], right[0]
+        yield left[-1], right[0]
         for bias in operands[2:]:
-            yield from _stretched(bias, (left[0], right[1]))
+            yield from _stretched(bias, (*left[:-1], right[1]))
     elif has_trait(op, Trait.ANY_BATCH):
         if not is_static(operands[0][1:]) or not all(map(is_constant, given[1:])):
             raise _UnprovenError

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from bringup.errors import UsageError
 from bringup.graph.flow import needed_for
+from bringup.graph.schemas import schema_of
 from bringup.graph.shapes import Inferred, describe
 from bringup.rules.builder import Builder
 from bringup.rules.draft import Draft, Edit, RuleDeclinedError, is_used
@@ -34,6 +35,8 @@ class Rule:
     # Whether it is worth offloading its arithmetic even if the host must move the data about.
     host_layout: bool = False
     summary: str = ""
+    # If given, it declines an operator that a later opset has changed, in a way that it cannot know.
+    newest_opset: int | None = None
 
     def could_match(self, node: ir.Node) -> bool:
         return any(pattern.steps[0].op in (node.op_type, "*") for pattern in self.patterns)
@@ -50,6 +53,7 @@ class Rule:
                 builder = Builder(draft, node)
                 try:
                     if (result := self._call(match, builder)) is not None:
+                        self._require_known_operators(draft, [*match.nodes, *builder.nodes])
                         edit = self._edit(draft, pattern, match, builder, result)
                         draft.apply(edit)
                         return edit
@@ -57,6 +61,14 @@ class Rule:
                     reason = reason or str(declined)
                 draft.forget(builder.nodes, builder.constants)
         return reason
+
+    def _require_known_operators(self, draft: Draft, nodes: Sequence[ir.Node]) -> None:
+        if self.newest_opset is None or draft.opset <= self.newest_opset:
+            return
+        for node in (node for node in nodes if not node.domain):
+            schema = schema_of(node.op_type, "", draft.opset)
+            if schema is None or schema.since_version > self.newest_opset:
+                raise RuleDeclinedError(f"it knows {node.op_type} only up to opset {self.newest_opset}")
 
     def _call(self, match: Match, builder: Builder) -> Any:
         try:

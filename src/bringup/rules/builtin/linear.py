@@ -20,6 +20,15 @@ def _is_bias(m: Match, bias: ir.Value, result: ir.Value) -> bool:
     return dims[-1] == wanted[-1] and all(dim == 1 for dim in dims[:-1])
 
 
+def _rank_of_a(m: Match) -> int:
+    return m.rank("A") if m.opset >= 29 else 2  # From then on, a Gemm takes an A of any rank.
+
+
+def _last_two_swapped(m: Match) -> list[int]:
+    *leading, rows, columns = range(_rank_of_a(m))
+    return [*leading, columns, rows]
+
+
 @rule("Gemm", host_layout=True)
 def gemm_to_matmul(m: Match, op: Builder) -> ir.Value:
     """Gemm becomes MatMul and Add."""
@@ -27,7 +36,7 @@ def gemm_to_matmul(m: Match, op: Builder) -> ir.Value:
     beta = m.attribute("beta")
 
     def gemm(a: ir.Value, b: ir.Value, bias: ir.Value | None = None) -> ir.Value:
-        a = op.Transpose(a, perm=[1, 0]) if m.attribute("transA") else a
+        a = op.Transpose(a, perm=_last_two_swapped(m)) if m.attribute("transA") and _rank_of_a(m) > 1 else a
         b = op.Transpose(b, perm=[1, 0]) if m.attribute("transB") else b
         y = op.MatMul(a, b) if alpha == 1 else op.Mul(op.MatMul(a, b), alpha)
         return y if bias is None else op.Add(y, bias if beta == 1 else op.Mul(bias, beta))

@@ -14,6 +14,7 @@ from bringup.rules.rule import rule
 _COMPUTE = ("Range", "Shrink", "ThresholdedRelu")
 # These have no trait to say so, but only move data, or have a type as part of their meaning.
 _KEEP = ("BitCast", "CenterCropPad", "DequantizeLinear", "DequantizePacked", "TensorScatter", "Unpack")
+_EXACT_REDUCTIONS = (None, "none", "max", "min")
 
 
 def computes_in_half(m: Match) -> bool:
@@ -29,7 +30,7 @@ def computes_in_half(m: Match) -> bool:
         return False
     if kind in ("Resize", "Upsample"):
         return bool(m.attribute("mode") != "nearest")
-    return not kind.startswith("Scatter") or m.attribute("reduction") in ("add", "mul")
+    return not kind.startswith("Scatter") or m.attribute("reduction") not in _EXACT_REDUCTIONS
 
 
 def wide_inputs(m: Match, op: Builder) -> list[ir.Value | None]:
