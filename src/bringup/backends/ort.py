@@ -180,7 +180,7 @@ class OnnxRuntime(Backend):
             session = open_session(path, **settings, save_to=str(optimised), trace_to=f"{folder}/trace")
             for _ in range(runs + 1):
                 run_session(session, feeds)
-            return read_kernel_times(Path(session.end_profiling()), optimised, runs)
+            return read_kernel_times(Path(session.end_profiling()), path, optimised, runs)
 
     def load(self, folder: Path, details: Details) -> Runner:
         settings: dict[str, Any] = self._settings() | {"level": _LEVELS["none"]}
