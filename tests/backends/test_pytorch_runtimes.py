@@ -147,3 +147,21 @@ def test_a_barrier_parts_a_faulty_fusion(tmp_path):
 def test_a_program_that_writes_to_a_buffer_is_not_repaired_into_one_that_does_not(tmp_path):
     with pytest.raises(bringup.UsageError, match="writes to"):
         bringup.repair((torch.nn.BatchNorm1d(2), torch.randn(3, 2)), "fx:aot_eager", tmp_path)
+
+
+@pytest.mark.toolchain
+def test_executorch_gives_no_written_input_or_buffer_as_an_output():
+    import torch
+
+    class Writes(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(2, 3))
+
+        def forward(self, x, z):
+            x.add_(1)
+            self.total.add_(z)
+            return x * z
+
+    program = Writes().eval(), (torch.ones(2, 3), torch.full((2, 3), 3.0))
+    assert bringup.check(program, "executorch").verdict == "pass"

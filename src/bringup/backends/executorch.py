@@ -85,7 +85,11 @@ def start_pte(data: bytes) -> Compiled:
 
 
 def compile_executorch(module: Any, inputs: list[Any], **settings: Any) -> Compiled:
-    return start_pte(lower(module, inputs, **settings).to_executorch().buffer)
+    program = lower(module, inputs, **settings).to_executorch()
+    # The runtime gives each input that the program writes to, ahead of the program's own outputs.
+    written = len(program.exported_program().graph_signature.user_inputs_to_mutate)
+    run = start_pte(program.buffer)
+    return lambda *tensors: run(*tensors)[written:]
 
 
 def run_lowered(module: Any, inputs: list[Any], **settings: Any) -> Compiled:

@@ -81,6 +81,16 @@ def start_openvino(compiled: Any) -> Runner:
     return run
 
 
+def _precision_of(core: Any, model: Any, compiled: Any, asked: str) -> str:
+    """Return the precision that a device really computes in, or the one asked for if it does not say."""
+    with suppress(RuntimeError):
+        return str(compiled.get_property(_PRECISION).get_type_name())
+    with suppress(RuntimeError):  # A device that stands for several, such as AUTO, names the one behind it.
+        behind = core.compile_model(model, compiled.get_property("EXECUTION_DEVICES")[0], {_PRECISION: asked})
+        return str(behind.get_property(_PRECISION).get_type_name())
+    return asked
+
+
 class OpenVino(Backend):
     name = "openvino"
     packages = modules = ("openvino",)
@@ -108,10 +118,8 @@ class OpenVino(Backend):
                 f"OpenVINO refuses {self.label}: {self.explain(error).headline} "
                 f"Its devices are {', '.join(core.available_devices)}."
             ) from error
-        asked = used = self._settings()["config"][_PRECISION]
-        with suppress(RuntimeError):  # A device that stands for several, such as AUTO, does not say.
-            used = compiled.get_property(_PRECISION).get_type_name()
-        if used != asked and asked in _ROUNDING:
+        asked = self._settings()["config"][_PRECISION]
+        if asked in _ROUNDING and (used := _precision_of(core, model, compiled, asked)) != asked:
             raise BackendError(
                 f"OpenVINO would silently compute in {used}: this device cannot in {asked}. "
                 "Leave the precision out, or use a device that has it."

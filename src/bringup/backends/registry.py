@@ -45,7 +45,7 @@ BUILT_IN = {
     "openvino": Entry("openvino:OpenVino", "openvino", ("ov",)),
     "qnn": Entry("qnn:Qnn", "qnn", ("htp",), also_needs=("onnxruntime",)),
     "tract": Entry("tract:Tract", "tract"),
-    "opencv": Entry("opencv:OpenCv", "opencv", ("cv2",), released_as=("opencv-python-headless",)),
+    "opencv": Entry("opencv:OpenCv", "opencv", ("cv2",), ("opencv-python-headless",), ("onnx",)),
     "eager": Entry("pytorch:Eager", "torch"),
     "inductor": Entry("inductor:Inductor", "torch", ("torchinductor",)),
     "torch-mlir": Entry("torch_mlir:TorchMlir", "torch"),

@@ -24,8 +24,18 @@ def compile_tract(path: Path) -> Runner:
             raise NotImplementedError("Only inputs of numpy's own numeric types are supported")
         return array
 
+    def to_numpy(tensor: Any) -> Any:
+        try:
+            return np.array(tensor.to_numpy())
+        except tract.TractError as error:
+            # What may be a size, such as the result of Shape or of a Cast to int64, has a type of its own.
+            # Only this error tells that type.
+            if "TDim" not in str(error):
+                raise
+            return np.array(tensor.convert_to(tract.DatumType.I64).to_numpy())
+
     def run(feeds: Mapping[str, Any]) -> list[Any]:
-        return [np.array(y.to_numpy()) for y in runnable.run([to_tract(feeds[name]) for name in names])]
+        return [to_numpy(y) for y in runnable.run([to_tract(feeds[name]) for name in names])]
 
     return run
 

@@ -18,6 +18,7 @@ from bringup.backends.tvm_files import (
     TVM_RUNTIME,
     from_tvm,
     read_weights,
+    require_readable,
     take_weights,
     write_weights,
 )
@@ -164,6 +165,7 @@ class Tvm(Backend):
             if not weights:
                 raise
             return self.save(path, folder, False)  # The importer needs some weights as constants.
+        require_readable(module)
         link = tvm.support.cc.cross_compiler(linker)
         if triple := self.options.get("triple"):  # With no kernel to tell it, TVM packs for this machine.
             link.get_target_triple = lambda: triple

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import re
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -51,6 +52,21 @@ def read_weights(folder: Path, details: Details) -> list[Any]:
         return []
     with np.load(folder / WEIGHTS) as saved:
         return [saved[f"arr_{index}"] for index in range(len(details["weights"]))]
+
+
+def require_readable(executable: Any) -> None:
+    """Raise if TVM cannot read back the program that it would save, as with a constant of no elements.
+
+    That needs none of the machine code, so it shows here what would otherwise look like a device's fault.
+    """
+    import tvm
+
+    with tempfile.TemporaryDirectory() as folder:
+        executable.mod.write_to_file(file := str(Path(folder, "program")), "")
+        try:
+            tvm.get_global_func("relax.ExecutableLoadFromFile")(file)
+        except Exception as error:
+            raise RuntimeError(f"TVM cannot load what it saves of this model: {error}") from error
 
 
 def from_tvm(result: Any, dtypes: list[Any]) -> list[Any]:

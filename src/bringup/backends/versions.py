@@ -12,13 +12,17 @@ from pathlib import Path
 def installed_version(package: str) -> str | None:
     if package == "onnxruntime" and (version := _module_version(package)):
         return version
+    for name in distributions_of(package):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version(name)
+    return None
+
+
+def distributions_of(package: str) -> list[str]:
+    """Return the names that pip may know a package by, the one to install first."""
     if package == "cv2":  # OpenCV comes as four distributions of this one module.
-        builds = (f"opencv-{part}python{end}" for part in ("", "contrib-") for end in ("", "-headless"))
-        return next(filter(None, map(installed_version, builds)), None)
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
+        return [f"opencv-{part}python{end}" for part in ("", "contrib-") for end in ("-headless", "")]
+    return [package]
 
 
 def _module_version(name: str) -> str | None:
