@@ -2,6 +2,11 @@
 
 - On x86 without VNNI, products with an int8 operand add their terms in pairs, in 16 bits, which saturate.
   Those of two uint8 operands are exact on every CPU, so int8 values and zero points are shifted up by 128.
+- Integer matrix products over an axis of length 0 leave their result unwritten.
+- MatMulNBits and QMoE round their activations to int8 if `accuracy_level` lets them, and QMoE does so at any
+  level for blocks of 2 or 8 bits. Here they never do.
+- GroupNormalization takes its variance in one pass, which cancels where the mean is large. Here it gets
+  groups whose mean is 0.
 - ReduceMax and ReduceMin drop a NaN or keep it, by its place and the width of the CPU's vectors.
 - A chain of float16 nodes is computed in float32 and rounded only at outputs, so that exposing a value
   changes the result. Here every float16 value is rounded, whether it is an output or not.
@@ -17,14 +22,112 @@ def may_need_correcting(data: bytes) -> bool:
     import re
 
     operators = rb"Integer|QLinear|QGemm|QAttention|DynamicQuantize|ReduceM(ax|in)"
+    operators += rb"|accuracy_level|QMoE|GroupNormalization"
     # The type 10, float16, as protobuf writes it for a value, for a tensor and for an attribute.
     float16 = rb"\x12.\x0a.\x08\x0a|\x10\x0a[\x2a\x42\x4a]|(to|type)\x18\x0a"
     return re.search(operators + b"|" + float16, data, re.S) is not None
 
 
-def correct_node(node: Any, types: dict[str, int]) -> list[Any]:
-    """Return nodes that compute what a node should. `types` has ONNX's element types by name."""
+class Replacement:
+    """The nodes that take the place of one node. `types` has ONNX's element types by name."""
+
+    def __init__(self, node: Any, types: dict[str, int]) -> None:
+        self.node = node
+        self.types = types
+        self.inputs = list(node.input)
+        self.settings = {attribute.name: attribute.i for attribute in node.attribute}
+        self.nodes: list[Any] = []
+
+    def add(self, op: str, *inputs: str, **attributes: Any) -> str:
+        import onnx
+
+        name = f"{next(filter(None, self.node.output), '')}/corrected_{len(self.nodes)}"
+        self.nodes.append(onnx.helper.make_node(op, inputs, [name], **attributes))
+        return name
+
+    def constant(self, values: Any, kind: int) -> str:
+        import numpy as np
+        import onnx
+
+        array = np.array(values, onnx.helper.tensor_dtype_to_np_dtype(kind))
+        return self.add("Constant", value=onnx.numpy_helper.from_array(array))
+
+    def add_like_node(self, op: str, inputs: list[str], **settings: int) -> str:
+        """It has the node's name, so that an error still names that."""
+        name = self.add(op, *inputs, domain=self.node.domain, **settings)
+        self.nodes[-1].attribute.extend(one for one in self.node.attribute if one.name not in settings)
+        if op == self.node.op_type and all(other.name != self.node.name for other in self.nodes):
+            self.nodes[-1].name = self.node.name
+        return name
+
+
+def keep_nans(new: Replacement) -> None:
+    import onnx
+
+    kinds = onnx.TensorProto
+    data, *axes = new.inputs
+    if (kind := new.types.get(data)) not in (kinds.FLOAT, kinds.DOUBLE, kinds.FLOAT16):
+        return
+    plain = new.add_like_node(new.node.op_type, new.inputs)
+    nans = new.add_like_node("ReduceMax", [new.add("Cast", new.add("IsNaN", data), to=kinds.FLOAT), *axes])
+    has_nan = new.add("Greater", nans, new.constant(0, kinds.FLOAT))
+    new.add("Where", has_nan, new.constant(float("nan"), kind), plain)
+
+
+def centre_groups(new: Replacement) -> None:
+    import onnx
+
+    data, *weights = new.inputs
+    if new.types.get(data) != onnx.TensorProto.FLOAT or "num_groups" not in new.settings:
+        return
+    groups = new.add(
+        "Reshape", data, new.constant([0, new.settings["num_groups"], -1], onnx.TensorProto.INT64)
+    )
+    centred = new.add("Sub", groups, new.add("GlobalAveragePool", groups))
+    new.add_like_node(new.node.op_type, [new.add("Reshape", centred, new.add("Shape", data)), *weights])
+
+
+def keep_float_activations(new: Replacement) -> None:
+    settings = {"accuracy_level": 0} if new.settings.get("accuracy_level") else {}
+    block = new.settings.get("block_size", 0)
+    bits = new.settings.get("expert_weight_bits") if block else None
+    if bits == 8:  # The int8 kernel takes only weights that it could pack beforehand, as it does constants.
+        for at in (2, 5):
+            new.inputs[at] = new.add("Identity", new.inputs[at])
+    if bits == 2 and block > 16:  # The kernel that looks products up in int8 tables has no blocks of 16.
+        divide_blocks(new, block // 16)
+        settings["block_size"] = 16
+    if settings or new.nodes:
+        new.add_like_node(new.node.op_type, new.inputs, **settings)
+
+
+def divide_blocks(new: Replacement, parts: int) -> None:
+    """Repeat each scale and zero point of a QMoE of 2 bits, whose zero points are packed four to a byte."""
     import numpy as np
+    import onnx
+
+    def integers(*values: int) -> str:
+        return new.constant(values, onnx.TensorProto.INT64)
+
+    unpacked = np.arange(256)[:, None] >> np.arange(0, 8, 2) & 3
+    table = unpacked.repeat(parts, 1).reshape(256, parts, 4) @ 4 ** np.arange(4)
+    given = dict(enumerate(new.inputs))
+    for scales, zeros in ((3, 11), (6, 12), (9, 13)):
+        if not given.get(scales):
+            continue
+        column = new.add("Reshape", given[scales], integers(0, 0, -1, 1))
+        repeated = new.add("Tile", column, integers(1, 1, 1, parts))
+        new.inputs[scales] = new.add("Reshape", repeated, integers(0, 0, -1))
+        if given.get(zeros):
+            places = new.add("Cast", given[zeros], to=onnx.TensorProto.INT32)
+            repeated = new.add("Gather", new.constant(table, onnx.TensorProto.UINT8), places)
+            padded = new.add("Reshape", repeated, integers(0, 0, -1))
+            blocks = new.add("Gather", new.add("Shape", new.inputs[scales]), integers(2))
+            length = new.add("Div", new.add("Add", blocks, integers(3)), integers(4))
+            new.inputs[zeros] = new.add("Slice", padded, integers(0), length, integers(2))
+
+
+def make_operands_unsigned(new: Replacement) -> None:
     import onnx
 
     # The place of each integer operand, with that of its zero point. None is the output.
@@ -40,53 +143,65 @@ def correct_node(node: Any, types: dict[str, int]) -> list[Any]:
         "DynamicQuantizeLSTM": {1: 9, 2: 11},
     }
     kinds = onnx.TensorProto
-    result = next(filter(None, node.output), "")
-    nodes: list[Any] = []
-
-    def add(op: str, *inputs: str, **attributes: Any) -> str:
-        name = f"{result}/corrected_{len(nodes)}"
-        nodes.append(onnx.helper.make_node(op, inputs, [name], **attributes))
-        return name
-
-    def number(value: float, kind: int) -> str:
-        array = np.array(value, onnx.helper.tensor_dtype_to_np_dtype(kind))
-        return add("Constant", value=onnx.numpy_helper.from_array(array))
+    inputs = new.inputs
 
     def shifted(name: str, by: int, to: int) -> str:
-        return add("Cast", add("Add", add("Cast", name, to=kinds.INT32), number(by, kinds.INT32)), to=to)
+        wide = new.add("Cast", name, to=kinds.INT32)
+        return new.add("Cast", new.add("Add", wide, new.constant(by, kinds.INT32)), to=to)
 
-    def add_like_node(op: str, inputs: list[str]) -> str:
-        name = add(op, *inputs, domain=node.domain)
-        nodes[-1].attribute.extend(node.attribute)
-        return name
-
-    inputs = list(node.input)
-    if node.op_type in ("ReduceMax", "ReduceMin") and not node.domain:
-        if (kind := types.get(inputs[0])) not in (kinds.FLOAT, kinds.DOUBLE, kinds.FLOAT16):
-            return [node]
-        plain = add_like_node(node.op_type, inputs)
-        nans = add_like_node("ReduceMax", [add("Cast", add("IsNaN", inputs[0]), to=kinds.FLOAT), *inputs[1:]])
-        add("Where", add("Greater", nans, number(0, kinds.FLOAT)), number(np.nan, kind), plain)
-        nodes[-1].output[0] = result
-        return nodes
     signed = []
-    for place, zero in operands.get(node.op_type, {}).items():
+    for place, zero in operands.get(new.node.op_type, {}).items():
         names = [inputs[at] for at in (place, zero) if at is not None and at < len(inputs)]
-        if node.domain in ("", "com.microsoft") and kinds.INT8 in map(types.get, names):
+        if kinds.INT8 in map(new.types.get, names):
             signed.append(place)
             inputs += [""] * (zero + 1 - len(inputs))
             inputs[zero] = (
-                shifted(inputs[zero], 128, kinds.UINT8) if inputs[zero] else number(128, kinds.UINT8)
+                shifted(inputs[zero], 128, kinds.UINT8) if inputs[zero] else new.constant(128, kinds.UINT8)
             )
             if place is not None:
                 inputs[place] = shifted(inputs[place], 128, kinds.UINT8)
-    if not signed:
+    if signed:
+        unsigned = new.add_like_node(new.node.op_type, inputs)
+        if None in signed:
+            shifted(unsigned, -128, kinds.INT8)
+
+
+def write_empty_sums(new: Replacement, filled: set[str]) -> None:
+    import onnx
+
+    kinds = onnx.TensorProto
+    inputs = new.node.input
+    is_quantised = new.node.op_type == "QLinearMatMul"
+    kind = new.types.get(inputs[7]) if is_quantised else kinds.INT32
+    if not kind or filled.intersection((inputs[0], inputs[3 if is_quantised else 1])):
+        return
+    result = new.nodes[-1].output[0] if new.nodes else new.add_like_node(new.node.op_type, new.inputs)
+    zero = new.add("Cast", inputs[7], to=kinds.INT32) if is_quantised else new.constant(0, kinds.INT32)
+    has_terms = new.add("Cast", new.add("Size", inputs[0]), to=kinds.BOOL)
+    new.add("Cast", new.add("Where", has_terms, new.add("Cast", result, to=kinds.INT32), zero), to=kind)
+
+
+def correct_node(node: Any, types: dict[str, int], filled: set[str]) -> list[Any]:
+    """Return nodes that compute what a node should: the node itself, if it does.
+
+    `filled` names values that are known to have elements.
+    """
+    corrections = {
+        ("", "ReduceMax"): keep_nans,
+        ("", "ReduceMin"): keep_nans,
+        ("", "GroupNormalization"): centre_groups,
+        ("com.microsoft", "MatMulNBits"): keep_float_activations,
+        ("com.microsoft", "QMoE"): keep_float_activations,
+    }
+    new = Replacement(node, types)
+    if node.domain in ("", "com.microsoft"):
+        corrections.get((node.domain, node.op_type), make_operands_unsigned)(new)
+    if not node.domain and node.op_type in ("MatMulInteger", "QLinearMatMul"):
+        write_empty_sums(new, filled)
+    if not new.nodes:
         return [node]
-    unsigned = add_like_node(node.op_type, inputs)
-    if None in signed:
-        shifted(unsigned, -128, kinds.INT8)
-    nodes[-1].output[:] = node.output
-    return nodes
+    new.nodes[-1].output[:] = node.output
+    return new.nodes
 
 
 def round_outputs(node: Any, types: dict[str, int], halves: set[str]) -> list[Any]:
@@ -131,6 +246,7 @@ def corrected(data: bytes) -> bytes | None:
         return None  # It has no IsNaN, and no integer products.
     types: dict[str, int] = {}
     halves: set[str] = set()
+    filled: set[str] = set()
 
     def correct(graph: Any, typed: Any, is_body: bool = True) -> bool:
         described = (*typed.input, *typed.value_info, *typed.output)
@@ -139,12 +255,14 @@ def corrected(data: bytes) -> bytes | None:
         }
         types.update({info.name: info.type.tensor_type.elem_type for info in described} | others)
         types.update({tensor.name: tensor.data_type for tensor in typed.initializer})
+        filled.update(tensor.name for tensor in typed.initializer if all(tensor.dims))
         changed = False
         nodes = []
         for node, twin in zip(graph.node, typed.node, strict=True):
             for attribute, other in zip(node.attribute, twin.attribute, strict=True):
                 changed |= attribute.HasField("g") and correct(attribute.g, other.g)
-            nodes += correct_node(node, types)
+            nodes += correct_node(node, types, filled)
+            changed |= nodes[-1] is not node
             # Outputs are rounded anyway, and a lone node's reproducer can then use plain ONNX Runtime.
             if len(graph.node) > 1 or is_body:
                 nodes += round_outputs(nodes[-1], types, halves)
@@ -156,3 +274,18 @@ def corrected(data: bytes) -> bytes | None:
 
     is_changed = correct(model.graph, onnx.shape_inference.infer_shapes(model).graph, is_body=False)
     return bytes(model.SerializeToString()) if is_changed else None
+
+
+SOURCES = (
+    may_need_correcting,
+    Replacement,
+    keep_nans,
+    centre_groups,
+    keep_float_activations,
+    divide_blocks,
+    make_operands_unsigned,
+    write_empty_sums,
+    correct_node,
+    round_outputs,
+    corrected,
+)

@@ -135,3 +135,47 @@ def test_offload_asks_openvino():
 def test_offload_refuses_a_backend_that_has_no_accelerator():
     with pytest.raises(bringup.BackendError, match="does not say which nodes"):
         bringup.offload(text_model(DYNAMIC), backends="ort")
+
+
+@pytest.mark.toolchain
+def test_tract_gives_sizes_as_int64():
+    model = text_model("g (float[2,4] x) => (int64[2] s, int64[2,4] y) { s = Shape(x)  y = Cast<to = 7>(x) }")
+    assert bringup.check(model, "tract").verdict == "pass"
+
+
+@pytest.mark.toolchain
+def test_opencv_is_found_in_another_python():
+    assert (
+        bringup.check(text_model(DYNAMIC), f"opencv:python={sys.executable}", dims={"n": 2}).verdict == "pass"
+    )
+
+
+@pytest.mark.toolchain
+def test_a_provider_is_looked_for_and_asked_in_the_other_python():
+    assert bringup.open_backend(f"ort:provider=npu,python={sys.executable}").script()  # This asks no build.
+    with pytest.raises(bringup.BackendError, match="has no provider 'npu'"):
+        bringup.check(text_model(DYNAMIC), f"ort:provider=npu,python={sys.executable}")
+    model = text_model("g (float[3,3] x) => (float y) { a = Relu(x)  [det] y = Det(a) }")
+    (row,) = bringup.offload(model, backends=f"qnn:python={sys.executable}", match="exact").results
+    assert [one.node for one in row.rejected] == ["det"]
+
+
+@pytest.mark.toolchain
+def test_openvino_refuses_a_precision_behind_auto_as_it_does_on_the_device():
+    def is_refused(device):
+        try:
+            bringup.check(text_model(DYNAMIC), f"openvino:device={device},precision=f16")
+        except bringup.BackendError:
+            return True
+        return False
+
+    assert is_refused("AUTO:CPU") == is_refused("CPU")
+
+
+@pytest.mark.toolchain
+def test_tvm_does_not_save_what_it_cannot_load(tmp_path):
+    model = text_model(
+        "g (float[2,3] x) => (float[2,3] y) <float[2,0] e = {}> { s = Sin(e)  y = Concat<axis = 1>(x, s) }"
+    )
+    with pytest.raises(bringup.RunError, match="cannot load what it saves"):
+        bringup.compile(model, "tvm", tmp_path / "artifact")

@@ -103,3 +103,98 @@ def test_a_backend_that_keeps_the_nan_needs_no_repair(tmp_path):
     x = np.float32([[1, 2, 3, np.nan], [0, 5, 1, 2]])
     model, feeds = one_node("ReduceMax", [x], np.float32, axes=[1], keepdims=0)
     assert bringup.repair(model, "tvm", tmp_path, inputs=feeds).verdict == "unchanged"
+
+
+def packed(levels, bits):
+    count = 8 // bits
+    levels = np.pad(levels, [(0, 0)] * (levels.ndim - 1) + [(0, -levels.shape[-1] % count)])
+    return sum(levels[..., at::count] << bits * at for at in range(count)).astype(U8)
+
+
+@pytest.mark.parametrize(("bits", "has_zeros"), [(2, False), (2, True), (4, False), (8, False), (8, True)])
+def test_experts_keep_their_activations_in_float(bits, has_zeros):
+    rng = np.random.default_rng(0)
+
+    def layer(rows, columns):
+        levels = rng.integers(0, 2**bits, (1, rows, columns))
+        scales = (rng.random((1, rows, columns // 32)) / 2**bits).astype(np.float32)
+        zeros = (
+            rng.integers(0, 2**bits, scales.shape) if has_zeros else np.full(scales.shape, 2 ** (bits - 1))
+        )
+        weights = (levels - zeros.repeat(32, -1)) * scales.repeat(32, -1)
+        return packed(levels, bits), scales, packed(zeros, bits), weights[0]
+
+    first, second = layer(256, 128), layer(128, 128)
+    x = rng.standard_normal((3, 128)).astype(np.float32)
+    biases = [np.zeros((1, rows), np.float32) for rows in (256, 128)]
+    arrays = [
+        x,
+        np.ones((3, 1), np.float32),
+        *first[:2],
+        biases[0],
+        *second[:2],
+        biases[1],
+        first[2],
+        second[2],
+    ]
+    settings = {"activation_type": "swiglu", "swiglu_fusion": 1, "block_size": 32, "accuracy_level": 4}
+    model, feeds = one_node("QMoE", arrays, np.float32, "com.microsoft", expert_weight_bits=bits, **settings)
+    inputs = model.graph.node[0].input
+    inputs[8:] = ["", "", "", *inputs[8:]] if has_zeros else []
+    inner = x @ first[3].T
+    exact = (inner[:, ::2] / (1 + np.exp(-inner[:, ::2])) * inner[:, 1::2]) @ second[3].T
+    np.testing.assert_allclose(on_reference(model, feeds), exact, atol=1e-5 * abs(exact).max())
+
+
+def test_a_group_with_a_large_mean_keeps_its_variance():
+    x = (np.random.default_rng(0).standard_normal((1, 2, 256)) + 1000).astype(np.float32)
+    weights = [np.ones(2, np.float32), np.zeros(2, np.float32)]
+    model, feeds = one_node("GroupNormalization", [x, *weights], np.float32, num_groups=2)
+    model.opset_import[0].version = 21
+    centred = x - x.mean(2, np.float64, keepdims=True)
+    np.testing.assert_allclose(on_reference(model, feeds), centred / centred.std(2, keepdims=True), atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [U8, S8])
+def test_an_integer_product_of_no_terms_is_zero(kind):
+    a, b, one = np.zeros((40, 0), kind), np.zeros((0, 30), kind), np.float32(1)
+    assert not on_reference(*one_node("MatMulInteger", [a, b], np.int32)).any()
+    y = on_reference(*one_node("QLinearMatMul", [a, one, kind(1), b, one, kind(2), one, kind(7)], kind))
+    np.testing.assert_array_equal(y, np.full((40, 30), 7, kind), strict=True)
+
+
+def model_with(body, weights=""):
+    return onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["" : 19, "com.microsoft" : 1, "npu" : 1]>
+        g (float[1,2,4] x) => (float[1,2,4] y) <{weights or "float unused = {0}"}> {{
+            [first] a = Relu(x)  {body}  [last] y = Neg(b) }}""")
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        (model_with("[it] b = npu.Magic(a)"), "cannot load the Magic node 'it'"),
+        (model_with("[it] b = Cast<to = 1>(a)", "float16[1,2,4] b"), "cannot load the Cast node 'it'"),
+        (
+            model_with(
+                "[it] b = com.microsoft.Attention<num_heads = 1, do_rotary = 1>(a, w, c)",
+                f"float[4,12] w = {{{'1,' * 47}1}}, float[12] c = {{{'0,' * 11}0}}",
+            ),
+            "cannot run the Attention node 'it'",
+        ),
+        (
+            model_with("i = Cast<to = 7>(n)  [it] b = Gather(a, i)", "float[1] n = {5}"),
+            "cannot run the Gather node 'it'",
+        ),
+    ],
+)
+@pytest.mark.parametrize("inputs", [None, {"x": np.ones((1, 2, 4), np.float32)}])
+def test_a_node_that_the_reference_fails_on_is_named_and_the_inputs_are_not_blamed(model, words, inputs):
+    with pytest.raises(bringup.ModelError, match=words):
+        bringup.check(model, inputs=inputs)
+
+
+def test_inputs_are_blamed_where_others_would_run():
+    model = model_with("m = ReduceMax<keepdims = 0>(a)  i = Cast<to = 7>(m)  [it] b = Gather<axis = 2>(a, i)")
+    with pytest.raises(bringup.InputError, match="at the Gather node 'it'"):
+        bringup.check(model, inputs={"x": np.full((1, 2, 4), 9, np.float32)})

@@ -10,11 +10,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.abilities import Switches
+from bringup.backends.abilities import Assignment, Assigns, Switches
 from bringup.backends.base import Backend, Explanation, Runner
 from bringup.backends.composite import Wrapper
+from bringup.backends.ort import OnnxRuntime
+from bringup.backends.ort_providers import assignment_of
 from bringup.backends.reopening import opening_by_spec
 from bringup.backends.scripts import script_of
+from bringup.backends.versions import distributions_of
 from bringup.errors import BackendError, SetupError
 from bringup.text import source_of
 from bringup.user_code import find_python
@@ -149,16 +152,28 @@ class Foreign(Wrapper):
         home = Path(self._python).parent.parent
         return [path for name in self.backend.modules for path in home.glob(f"lib/*/site-packages/{name}")]
 
+    def can(self, ability: type) -> bool:
+        if ability is Assigns:
+            return isinstance(self.backend, OnnxRuntime) and self.backend.can(Assigns)
+        return super().can(ability)
+
+    def assign(self, path: Path) -> Assignment:
+        assert isinstance(self.backend, OnnxRuntime)
+        return assignment_of(self._start(path, self.backend.partitions_script())({}), path, {})
+
     def compile(self, path: Path) -> Runner:
+        return self._start(path, self.backend.script())
+
+    def _start(self, path: Path, source: str) -> Runner:
         try:
-            return call_python(path, **self._settings())
+            return call_python(path, **self._settings(source))
         except Exception as error:
             if type(error).__name__ in ("ModuleNotFoundError", "ImportError"):
                 raise SetupError(f"{self.label} lacks something: {error}. Install it there.") from error
             raise
 
     def script(self) -> str:
-        return script_of(pack, unpack, call_python, **self._settings())
+        return script_of(pack, unpack, call_python, **self._settings(self.backend.script()))
 
     def opening(self, variable: str) -> list[str]:
         return opening_by_spec(variable, self._label_with(self._python))
@@ -173,9 +188,9 @@ class Foreign(Wrapper):
         home = Path(self._python).parent.parent.name
         return {f"{package} (in {home})": version for package, version in self._found.items()}
 
-    def _settings(self) -> dict[str, str]:
+    def _settings(self, source: str) -> dict[str, str]:
         server = "\n".join([source_of(pack), source_of(unpack), source_of(serve), "serve()"])
-        return {"python": self._python, "server": server, "source": self.backend.script()}
+        return {"python": self._python, "server": server, "source": source}
 
     def _installed(self) -> dict[str, str]:
         try:
@@ -190,9 +205,10 @@ class Foreign(Wrapper):
         versions = {}
         for package in (*self.backend.packages, "numpy"):
             builds = (name for name in sorted(found) if package == "onnxruntime" and name.startswith(package))
-            if (name := package if package in found else next(builds, None)) is None:
+            usual = distributions_of(package)
+            if (name := next((one for one in (*usual, *builds) if one in found), None)) is None:
                 raise BackendError(
-                    f"{self._python} has no {package}. Run: {self._python} -m pip install {package}"
+                    f"{self._python} has no {usual[0]}. Run: {self._python} -m pip install {usual[0]}"
                 )
             versions[name] = found[name]
         return versions

@@ -17,12 +17,14 @@ from bringup.backends.ort_providers import (
     CPU,
     RECORD_ASSIGNMENT,
     assignment_of,
-    find_provider,
+    partitions_of,
+    require_provider,
     short_name,
 )
 from bringup.backends.ort_sessions import (
     FOR_ANY_PROVIDER,
     compile_corrected,
+    compile_for_partitions,
     compile_on_provider,
     compile_ort,
     open_on_provider,
@@ -31,7 +33,7 @@ from bringup.backends.ort_sessions import (
 )
 from bringup.backends.scripts import script_of
 from bringup.errors import BackendError, SetupError
-from bringup.ort_corrections import correct_node, corrected, may_need_correcting, round_outputs
+from bringup.ort_corrections import SOURCES
 from bringup.text import shorten
 
 # Idle threads spin by default, which doubles the CPU time of many short runs and slows other workers.
@@ -42,6 +44,7 @@ _WEIGHTS_APART = {
     "session.optimized_model_external_initializers_min_size_in_bytes": "4096",
 }
 _LACKING = r"fallback to CPU EP|is not a registered function/op|only \*guarantees\* support"
+_NODE = r"(?:node\. Name:|node with name )'(.*?)'(?: Status|\s*$)|[Nn]ode \((\S+)\)"
 _LEVELS = {
     "none": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
@@ -129,10 +132,13 @@ class OnnxRuntime(Backend):
                 open_session(get_example("sigmoid.onnx"), _LEVELS["none"], threads=1)
 
     def prepare(self) -> None:
-        if self._settings().get("provider") and (error := self._trial_error()):
+        if not self._settings().get("provider"):
+            return
+        name = self._provider()[0]
+        if error := self._trial_error():
             cause = shorten(self.explain(error).headline, 400)
             raise BackendError(
-                f"The provider {self._provider()[0]} runs nothing here, so ONNX Runtime would fall back to "
+                f"The provider {name} runs nothing here, so ONNX Runtime would fall back to "
                 f"the CPU. Check its options, drivers and libraries. ({cause})"
             )
 
@@ -149,7 +155,7 @@ class OnnxRuntime(Backend):
         # What a provider compiles can be saved only as its own binary, which an EPContext node then names.
         context = {"ep.context_enable": "1", "ep.context_embed_mode": "0", "ep.context_file_path": saved}
         try:
-            if "library" in settings:
+            if self._provider()[1]:
                 save_with(context)
             else:
                 save_with(_WEIGHTS_APART, save_to=saved)
@@ -165,7 +171,13 @@ class OnnxRuntime(Backend):
         return {}
 
     def assign(self, path: Path) -> Assignment:
-        return assignment_of(self._recording_session(path), path, {})
+        return assignment_of(self._partitions(path), path, {})
+
+    def partitions_script(self) -> str:
+        """Return source for another Python, whose `load(path)({})` gives what `assignment_of` takes."""
+        return script_of(
+            *FOR_ANY_PROVIDER, partitions_of, compile_for_partitions, **self._recording_settings()
+        )
 
     def can(self, ability: type) -> bool:
         if ability is TimesKernels:  # Other providers' kernels are whole partitions, or end unseen.
@@ -196,6 +208,7 @@ class OnnxRuntime(Backend):
         from onnxruntime.datasets import get_example
 
         settings = self._settings()
+        name, library = self._provider()
         options = ort.SessionOptions()
         options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, settings["level"])
         options.log_severity_level = 0
@@ -205,7 +218,7 @@ class OnnxRuntime(Backend):
             os.dup2(log.fileno(), 2)
             try:
                 with suppress(Exception):
-                    provider = CPU if "library" in settings else settings.get("provider", CPU)
+                    provider = CPU if library or self.is_on_cpu else (name, settings["provider"][1])
                     ort.InferenceSession(str(path), options, [provider])
                 # A failed run lists only some. To make a model that works would cost an import of onnx.
                 ort.InferenceSession(get_example("sigmoid.onnx"), options, [CPU])
@@ -264,7 +277,9 @@ class OnnxRuntime(Backend):
     def _provider(self) -> tuple[str, str]:
         options = self._all_options
         return (
-            find_provider(options["provider"], options.get("library", "")) if self._short_name else (CPU, "")
+            require_provider(options["provider"], options.get("library", ""))
+            if self._short_name
+            else (CPU, "")
         )
 
     def _settings(self) -> dict[str, Any]:
@@ -279,14 +294,14 @@ class OnnxRuntime(Backend):
             raise BackendError(f"{self.name}: fallback must be allow or refuse.")
         rest = {key: value for key, value in options.items() if key not in OnnxRuntime.known_options}
         config = {key: rest.pop(key) for key in list(rest) if "." in key}
-        provider, library = self._provider()
-        takes_all = provider != CPU and options.get("fallback") != "allow"
+        library = "" if self.is_on_cpu else options.get("library", "")
+        takes_all = not self.is_on_cpu and options.get("fallback") != "allow"
         settings = {
             "level": _LEVELS[level],
-            "provider": (provider, rest) if provider != CPU else None,
-            "library": library,
+            "provider": None if self.is_on_cpu else (options["provider"], rest),
+            "library": os.path.abspath(library) if os.path.isfile(library) else library,
             # As it is usually deployed, TensorRT leaves what it lacks to CUDA.
-            "behind": ["CUDAExecutionProvider"] if provider.startswith("Tensorrt") and not takes_all else [],
+            "behind": ["CUDAExecutionProvider"] if self._short_name == "tensorrt" and not takes_all else [],
             "takes_all": takes_all,
             "threads": int(threads),
             "config": config | (RECORD_ASSIGNMENT if takes_all else {}),
@@ -294,9 +309,11 @@ class OnnxRuntime(Backend):
         }
         return {key: value for key, value in settings.items() if value}
 
-    def _recording_session(self, path: Path) -> Any:
-        settings = self.with_options({"fallback": "allow"} | RECORD_ASSIGNMENT)._settings()
-        return open_on_provider(path, **settings)
+    def _recording_settings(self) -> dict[str, Any]:
+        return self.with_options({"fallback": "allow"} | RECORD_ASSIGNMENT)._settings()
+
+    def _partitions(self, path: Path) -> list[Any]:
+        return partitions_of(open_on_provider(path, **self._recording_settings()))
 
     def _trial_error(self) -> Exception | None:
         """Return why the provider takes no one-node model, or None if it takes one."""
@@ -322,8 +339,15 @@ class Reference(OnnxRuntime):
 
     def _settings(self) -> dict[str, Any]:
         settings = super()._settings()
-        return settings | {"config": NO_SPINNING | settings.get("config", {})}
+        # With `level`, its optimiser makes such kernels of a model that asks for none.
+        exact = {} if settings["level"] == _LEVELS["none"] else dict.fromkeys(_SHORT_CUTS.values(), "1")
+        return settings | {"config": NO_SPINNING | exact | settings.get("config", {})}
+
+    def explain(self, error: BaseException) -> Explanation:
+        """With no optimiser its nodes are the model's. An error in a body names the outer node first."""
+        why = super().explain(error)
+        named = [quoted or bracketed for quoted, bracketed in re.findall(_NODE, str(error))]
+        return replace(why, culprit=named[-1]) if named else why
 
     def script(self) -> str:
-        corrections = may_need_correcting, correct_node, round_outputs, corrected
-        return script_of(*FOR_ANY_PROVIDER, *corrections, compile_corrected, **self._settings())
+        return script_of(*FOR_ANY_PROVIDER, *SOURCES, compile_corrected, **self._settings())

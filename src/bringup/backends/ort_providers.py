@@ -1,22 +1,19 @@
 """ONNX Runtime's execution providers: finding one, built in or a plug-in, and asking which nodes it took."""
 
-import importlib
-import importlib.util
-import os
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from bringup.backends.abilities import AssignedOp, Assignment
 from bringup.errors import BackendError
-from bringup.text import quote, suggest
+from bringup.text import printable, suggest
 
 CPU = "CPUExecutionProvider"
 RECORD_ASSIGNMENT = {"session.record_ep_graph_assignment_info": "1"}
 
 
-# Reproducers hold copies of these two functions, so they follow the rule in scripts.py.
+# Reproducers hold copies of the functions up to `partitions_of`, so those follow the rule in scripts.py.
 def add_plugin(options: Any, name: str, settings: dict[str, str], library: str) -> None:
     """`library` is the provider's shared library, or the Python package that holds that."""
     import importlib
@@ -51,53 +48,73 @@ def require_provider_took_all(session: Any, name: str) -> None:
         raise NotImplementedError(f"{name} does not support the {op} node '{node}'")
 
 
+def short_name(name: str) -> str:
+    return name.lower().removesuffix("executionprovider")
+
+
 def find_provider(asked: str, library: str) -> tuple[str, str]:
-    """Return a provider's full name, and its library if it is a plug-in."""
+    """Return a provider's full name, and its library if it is a plug-in; or raise ImportError."""
+    import importlib.util
+    import os
+
     import onnxruntime as ort
 
     if os.path.isfile(library):
-        return asked, os.path.abspath(library)
+        return asked, library
     short = short_name(asked)
     # The makers of plug-ins name their packages so, and give each the same two functions.
-    packages = [library] if library else [f"onnxruntime_{short}", f"onnxruntime_ep_{short}"]
-    for package in filter(_is_installed, packages):
+    for package in [library] if library else [f"onnxruntime_{short}", f"onnxruntime_ep_{short}"]:
+        if not package.isidentifier() or importlib.util.find_spec(package) is None:
+            continue
         module = importlib.import_module(package)
         if hasattr(module, "get_library_path") and hasattr(module, "get_ep_names"):
             names = module.get_ep_names()
             return next((name for name in names if short_name(name) == short), names[0]), package
     if library:
-        raise BackendError(f"ort: library={library} is neither a file nor the package of a plug-in provider.")
-    for name in (available := ort.get_available_providers()):
+        raise ImportError(f"library={library} is neither a file nor the package of a plug-in provider")
+    available = ort.get_available_providers()
+    for name in available:
         if short_name(name) == short:
             return str(name), ""
-    raise BackendError(
-        f"This ONNX Runtime has no provider {quote(asked)}, and would silently fall back to the CPU."
-        f"{suggest(asked, available)} It has {', '.join(available)}. Install another build, or name a "
-        "plug-in with library=FILE or library=PACKAGE."
+    raise ImportError(
+        f"This ONNX Runtime has no provider {asked!r}, and would silently fall back to the CPU. "
+        f"It has {', '.join(available)}"
     )
 
 
-def short_name(name: str) -> str:
-    return name.lower().removesuffix("executionprovider")
+def partitions_of(session: Any) -> list[Any]:
+    """Return the provider of each partition, with the operator and the name of each of its nodes."""
+    return [
+        [part.ep_name, [[node.op_type, node.name] for node in part.get_nodes()]]
+        for part in session.get_provider_graph_assignment_info()
+    ]
 
 
-def _is_installed(package: str) -> bool:
-    return package.isidentifier() and importlib.util.find_spec(package) is not None
+def require_provider(asked: str, library: str) -> tuple[str, str]:
+    """As `find_provider`, with the way out."""
+    import onnxruntime as ort
+
+    try:
+        return find_provider(asked, library)
+    except ImportError as error:
+        raise BackendError(
+            f"{printable(str(error))}.{suggest(asked, ort.get_available_providers())} Install another build, "
+            "or name a plug-in with library=FILE or library=PACKAGE."
+        ) from None
 
 
-def assignment_of(session: Any, path: Path, reasons: Mapping[str, str]) -> Assignment:
+def assignment_of(partitions: Sequence[Any], path: Path, reasons: Mapping[str, str]) -> Assignment:
     """`reasons` says why the provider declined a node, by its name in the optimised model."""
     import onnx
 
     names = {node.name for node in onnx.load(path, load_external_data=False).graph.node}
     ops = []
     is_compiled = False
-    for number, part in enumerate(session.get_provider_graph_assignment_info()):
-        is_compiled |= part.ep_name != CPU and len(part.get_nodes()) > 1
-        for node in part.get_nodes():
-            partition = None if part.ep_name == CPU else number
-            reason = reasons.get(node.name, "")
-            ops.append(AssignedOp(node.op_type, partition, _sources_of(node.name, names), reason))
+    for number, (provider, nodes) in enumerate(partitions):
+        is_compiled |= provider != CPU and len(nodes) > 1
+        for op, name in nodes:
+            partition = None if provider == CPU else number
+            ops.append(AssignedOp(op, partition, _sources_of(name, names), reasons.get(name, "")))
     # A provider that has kernels, and compiles nothing, is given its nodes one by one.
     return Assignment(tuple(ops), has_partitions=is_compiled)
 

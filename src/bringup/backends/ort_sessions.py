@@ -5,8 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from bringup.backends.base import Runner
-from bringup.backends.ort_providers import add_plugin, require_provider_took_all
-from bringup.ort_corrections import corrected
+from bringup.backends.ort_providers import (
+    add_plugin,
+    find_provider,
+    partitions_of,
+    require_provider_took_all,
+    short_name,
+)
+from bringup.ort_corrections import corrected, may_need_correcting
 
 
 # Reproducers hold copies of these functions, so they follow the rule in scripts.py.
@@ -75,10 +81,19 @@ def open_session(path: Path, level: str, provider: Any = None, **extra: Any) -> 
 
 
 def open_on_provider(path: Path, level: str, provider: Any = None, **extra: Any) -> Any:
-    if library := extra.get("library"):
-        extra["add_plugin"] = lambda options: add_plugin(options, provider[0], provider[1], library)
+    """The provider is looked up here, since each Python that runs this may have other ones."""
+    import onnxruntime as ort
+
+    if provider:
+        name, library = find_provider(provider[0], extra.get("library", ""))
+        provider = name, provider[1]
+        if library:
+            extra["add_plugin"] = lambda options: add_plugin(options, name, provider[1], library)
+    can_tell = hasattr(ort.InferenceSession, "get_provider_graph_assignment_info")
+    if extra.get("takes_all") and not can_tell:  # An old release only refuses, and names no node.
+        extra["config"] = {**extra.get("config", {}), "session.disable_cpu_ep_fallback": "1"}
     session = open_session(path, level, provider, **extra)
-    if extra.get("takes_all"):
+    if extra.get("takes_all") and can_tell:
         require_provider_took_all(session, provider[0])
     return session
 
@@ -88,6 +103,12 @@ def compile_on_provider(path: Path, level: str, **extra: Any) -> Runner:
     return lambda feeds: run_session(session, feeds)
 
 
+def compile_for_partitions(path: Path, level: str, **extra: Any) -> Runner:
+    """In place of outputs, the runner gives where each node runs."""
+    session = open_on_provider(path, level, **extra)
+    return lambda _: partitions_of(session)
+
+
 def compile_ort(path: Path, level: str, **extra: Any) -> Runner:
     session = open_session(path, level, **extra)
     return lambda feeds: run_session(session, feeds)
@@ -95,10 +116,19 @@ def compile_ort(path: Path, level: str, **extra: Any) -> Runner:
 
 def compile_corrected(path: Path, level: str, **extra: Any) -> Runner:
     with open(path, "rb") as file:
-        return compile_on_provider(path, level, edited=corrected(file.read()), **extra)
+        data = file.read()
+    try:
+        return compile_on_provider(path, level, edited=corrected(data), **extra)
+    except Exception:
+        # The error may be about a node that was added. If the model has one of its own, that says more.
+        if may_need_correcting(data):
+            open_on_provider(path, level, edited=data, **extra)
+        raise
 
 
 FOR_ANY_PROVIDER: tuple[Callable[..., Any], ...] = (
+    short_name,
+    find_provider,
     add_plugin,
     require_provider_took_all,
     run_session,

@@ -37,14 +37,14 @@ class Qnn(OnnxRuntime):
     def assign(self, path: Path) -> Assignment:
         with tempfile.TemporaryDirectory() as folder:
             traced = self.with_options({"enable_framework_op_trace": "1", "framework_op_trace_dir": folder})
-            session = traced._recording_session(path)
+            partitions = traced._partitions(path)
             traces: list[Any] = [json.loads(file.read_bytes()) for file in Path(folder).glob("*.json")]
         declined = (node for trace in traces for node in trace.get("unsupported_nodes", ()))
         # Each reason ends by naming its node, which would make it differ from every other.
         reasons = {
             one["node_name"]: re.sub(r"\w+ node `.*", "", one["reason"], flags=re.S) for one in declined
         }
-        return assignment_of(session, path, reasons)
+        return assignment_of(partitions, path, reasons)
 
     @property
     def is_stock(self) -> bool:

@@ -9,9 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+import onnx_ir as ir
+
 from bringup.backends.base import Backend
 from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.cuts import Cuts
+from bringup.comparison.latitude import in_backends_order
 from bringup.comparison.outcomes import Comparison, Outcome, Summary
 from bringup.comparison.outputs import Noise, differences_in, failure_in, failure_of_run, judge_outputs
 from bringup.comparison.recorded import RecordingError
@@ -21,7 +24,7 @@ from bringup.comparison.samples import Batches, Sample
 from bringup.errors import UndecidedError
 from bringup.results.samples import NotCompared
 from bringup.search.failure import Failure, is_fault
-from bringup.values.arrays import Value
+from bringup.values.arrays import Feeds, Value
 from bringup.values.case import named
 from bringup.values.compare import Tolerance
 from bringup.values.metrics import Metric, readings_by
@@ -38,6 +41,12 @@ class Side:
     @property
     def backend(self) -> Backend:
         return self.options.variant or self.runner.backend
+
+    def run(self, model: ir.Model, feeds: Feeds) -> dict[str, Value] | None:
+        """Return the backend's outputs for an edit of the model, or None if it cannot run that."""
+        if not self.backend.takes_parts:
+            return None
+        return self.runner.outputs(model, feeds, RunOptions(self.options.variant, reuse=True))
 
 
 @dataclass(frozen=True)
@@ -70,12 +79,12 @@ def compare(expected: Side, actual: Side, samples: Sequence[Sample], policy: Pol
         run_seconds = reply.run_seconds or run_seconds
         timing = reply.timing or timing
         for sample, outputs in zip(pending, reply.results, strict=False):
-            outcome = compare_outputs(expected, sample, named(model, outputs), policy)
+            outcome = _compare_run(expected, actual, sample, outputs, policy)
             if not is_fault(outcome.failure) and outcome.case.unchecked and policy.random == "recorded":
                 outcome = _past_random(expected, actual, outcome, policy)
             outcomes.append(outcome)
         if reply.again and len(reply.again) == len(model.graph.outputs) and not outcomes[-1].failure:
-            later = compare_outputs(expected, pending[-1], named(model, reply.again), policy)
+            later = _compare_run(expected, actual, pending[-1], reply.again, policy)
             if later.failure:
                 message = f"On a later run of the same compile: {later.failure.message}"
                 outcomes[-1] = replace(later, failure=replace(later.failure, message=message))
@@ -110,6 +119,20 @@ def compare_all(
             if last.has_errors:  # The verdict is known, and each further sample may cost a hang.
                 break
     return replace(first, later=tuple(summaries))
+
+
+def _compare_run(
+    expected: Side, actual: Side, sample: Sample, outputs: Sequence[Value], policy: Policy
+) -> Outcome:
+    model = actual.graph.model
+    outcome = compare_outputs(expected, sample, named(model, outputs), policy)
+    if not any(entry.kind for entry in outcome.differences):
+        return outcome
+    case = replace(outcome.case, model=expected.graph.model)
+    if ordered := in_backends_order(case, model, outcome.actual, actual.run, expected.runner):
+        case = replace(outcome.case, expected=ordered.expected)
+        return rejudged(expected, replace(outcome, case=case), policy)
+    return outcome
 
 
 def compare_outputs(

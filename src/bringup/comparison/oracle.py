@@ -6,11 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import onnx_ir as ir
+
 from bringup.backends.base import Backend
 from bringup.comparison.analysis import GraphAnalysis
+from bringup.comparison.latitude import in_backends_order
 from bringup.comparison.outputs import Noise, differences_in, failure_in, failure_of_run, judge_outputs
 from bringup.comparison.runner import BackendRunner, RunOptions
 from bringup.errors import UndecidedError
+from bringup.graph.accuracy_levels import at_full_accuracy, may_round_activations
 from bringup.search.failure import Failure, is_fault
 from bringup.values.arrays import Feeds, Value
 from bringup.values.case import Case, named
@@ -89,11 +93,24 @@ class Oracle:
     def weigh(self, case: Case, actual: Feeds) -> Failure | None:
         """Judge outputs that are at hand, telling drift from a fault."""
         noise = Noise(self.reference, self.graph.dialect, self.settings.rounding)
-        return judge_outputs(case, actual, self.settings.tolerance, noise)
+        tolerance = self.settings.tolerance
+        ordered = in_backends_order(case, case.model, actual, self.run, self.reference) or case
+        failure = judge_outputs(ordered, actual, tolerance, noise)
+        if not (is_fault(failure) and may_round_activations(case.model)):
+            return failure
+        failure = judge_outputs(ordered, actual, tolerance, replace(noise, rounds_activations=True))
+        if is_fault(failure) or (accurate := at_full_accuracy(case.model)) is None:
+            return failure
+        # Rounding to int8 would explain a fault of a percent too. With no leave to round, that still shows.
+        strict = self.judge_once(replace(case, model=accurate))
+        return strict if strict and is_fault(strict) and strict.is_silent else failure
 
     def outputs(self, case: Case) -> dict[str, Value] | None:
         reply = self._run(case, self._options(None), None)
         return None if reply.failure else named(case.model, reply.results[0])
+
+    def run(self, model: ir.Model, feeds: Feeds) -> dict[str, Value] | None:
+        return self.outputs(Case(model, dict(feeds), {}))
 
     def prefetch(self, case: Case) -> Callable[[], Reply]:
         """Start the first probe that `judge` would make, on a spare worker. Return a way to wait for it."""

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from bringup.comparison.runner import BackendRunner
 from bringup.formats.dialect import Dialect
+from bringup.graph.accuracy_levels import rounding_feeds, with_activations_rounded
 from bringup.graph.operators import Trait, has_trait
 from bringup.graph.walk import nested_nodes
 from bringup.results.differences import Difference
@@ -43,6 +44,7 @@ class Noise:
     reference: BackendRunner
     dialect: Dialect
     rounding: float  # The relative error of one float32 operation on the backend, if it is less exact.
+    rounds_activations: bool = False  # Whether it also rounds wherever an `accuracy_level` lets a kernel.
 
     def without_effects_of_format(self, case: Case, actual: Feeds, tolerance: Tolerance) -> Feeds:
         """Return the outputs with each element put right that is off by no more than float16 explains.
@@ -63,8 +65,11 @@ class Noise:
         # An element at the edge of a step flips in only half of the runs, so steps need more of them.
         enough = 16 if _has_steps(case.model) else 6
         counts = (2, enough) if self.reference.slowest_run > _SLOW_SECONDS else (enough,)
+        noisy = replace(case, model=with_activations_rounded(case.model)) if self.rounds_activations else case
         for count in counts:
-            for model, feeds in self.dialect.noisy_variants(case, self.rounding, count):
+            for model, feeds in self.dialect.noisy_variants(noisy, self.rounding, count):
+                if self.rounds_activations:
+                    feeds = [{**one, **rounding_feeds(run)} for run, one in enumerate(feeds)]
                 if results := self.reference.run(model, feeds).results:
                     yield [named(case.model, outputs) for outputs in results]
                     break

@@ -17,6 +17,7 @@ import onnx_ir as ir
 from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.integer_overflow import without_overflow
 from bringup.comparison.recording import moving_outputs
+from bringup.comparison.reference_errors import failing_node
 from bringup.comparison.runner import BackendRunner, open_reference
 from bringup.errors import InputError, ModelError
 from bringup.graph.costs import multiply_adds
@@ -96,12 +97,42 @@ class SampleSource:
     def given(self, inputs: Sequence[InputSet]) -> list[Sample]:
         sizes_given(self.graph.model, self.dims, self.shapes)
         samples, failure = self._answer(inputs, "given")
-        if failure:
-            raise InputError(
-                f"The reference rejects the inputs from {inputs[min(len(samples), len(inputs) - 1)].label}: "
-                f"{shorten(failure.message, 400)} Check that they suit the model."
-            )
-        return samples
+        if failure is None:
+            return samples
+        rejected = inputs[min(len(samples), len(inputs) - 1)]
+        if not samples and self._is_lacking(failure, rejected):
+            raise self._cannot("run", rejected, failure)
+        raise InputError(
+            f"The reference rejects the inputs from {rejected.label}, at "
+            f"{failing_node(self.reference, self.graph, rejected.feeds, failure)}: "
+            f"{shorten(failure.message, 400)} Check that they suit the model."
+        )
+
+    def _is_lacking(self, failure: RunFailure, rejected: InputSet) -> bool:
+        """Say whether it is the reference that lacks something, so that no other inputs would do.
+
+        Floats of fixed sizes leave only their values to doubt, and others that fail alike settle that.
+        """
+        if failure.kind == "unsupported":
+            return True
+        inputs = real_inputs(self.graph.model.graph)
+        if not all(is_static(dims_of(v)) and v.dtype and v.dtype.is_floating_point() for v in inputs):
+            return False
+        shapes = {name: np.shape(value) for name, value in rejected.feeds.items()}
+        for small_positive in (False, True):
+            feeds = self._generator.make(shapes, small_positive, 0).feeds
+            again = self.reference.run(self.graph.model, [feeds]).failure
+            if again is None or again.message != failure.message:
+                return False
+        return True
+
+    def _cannot(self, verb: str, inputs: InputSet, failure: RunFailure) -> ModelError:
+        where = failing_node(self.reference, self.graph, inputs.feeds, failure)
+        way = "Choose" if failure.kind == "unsupported" else "Fix the model, or choose"
+        return ModelError(
+            f"The reference ({self.reference.backend.label}) cannot {verb} {where}: "
+            f"{shorten(failure.message, 400)} {way} another --reference."
+        )
 
     def in_batches(self, inputs: Iterable[InputSet]) -> Iterator[list[Sample]]:
         """Answer a data set a few samples at a time, so that memory does not grow with its length."""
@@ -125,20 +156,24 @@ class SampleSource:
         """Return a sample for each seed, by the first recipe that the reference runs without NaN."""
         generator = self._generator
         with_nans: list[Sample] = []
-        complaint = ""
+        first: tuple[InputSet, RunFailure] | None = None
         for shapes, small_positive in generator.recipes():
             inputs = [generator.make(shapes, small_positive, seed) for seed in seeds]
             samples, failure = self._answer(inputs, "generated")
             if failure:
-                complaint = complaint or f"{' '.join(inputs[0].notes)} It said: {failure.message}"
+                first = first or (inputs[min(len(samples), len(inputs) - 1)], failure)
             elif not any(with_nan(sample.case.expected) for sample in samples):
                 return samples
             else:
                 with_nans = with_nans or samples
             if with_nans and small_positive:  # These sizes are valid, and others would not cure a NaN.
                 return with_nans
-        if not generator.doubtful():
-            raise ModelError(f"The reference cannot run this model.{shorten(complaint, 600)}")
+        if first and (not generator.doubtful() or self._is_lacking(first[1], first[0])):
+            raise self._cannot("run", *first)
+        complaint = ""
+        if first:
+            where = failing_node(self.reference, self.graph, first[0].feeds, first[1])
+            complaint = f"{' '.join(first[0].notes)} At {where} it said: {first[1].message}"
         raise InputError(
             f"The reference rejects the inputs that were tried. {shorten(complaint, 900)}\n"
             f"Supply {listing(map(quote, generator.doubtful()))} with --inputs FILE.npz, "
@@ -247,10 +282,7 @@ class SampleSource:
             inputs = [without_overflow(self.reference, self.graph, one) for one in inputs]
         reply = self.reference.run(model, [one.feeds for one in inputs])
         if reply.failure and reply.compile_seconds is None and reply.failure.kind not in ("crash", "hang"):
-            raise ModelError(
-                f"The reference ({self.reference.backend.label}) cannot load this model: "
-                f"{shorten(reply.failure.message, 400)} Fix the model, or choose another --reference."
-            )
+            raise self._cannot("load", inputs[0] if inputs else InputSet("no inputs", {}), reply.failure)
         for one, outputs in zip(inputs, reply.results, strict=False):
             random = moving_outputs(self.reference, model, one.feeds, self.graph.random_outputs)
             case = Case(model, one.feeds, named(model, outputs), random)

@@ -96,6 +96,7 @@ class Drift:
     # Where each step is right alone: the first that is past the tolerance, and each step's largest error.
     step: int | None = None
     by_step: tuple[float, ...] = ()
+    cause: str = ""  # The setting in the model that lets the backend be inexact, in a sentence, if one does.
 
 
 @dataclass(frozen=True)

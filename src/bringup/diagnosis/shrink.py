@@ -9,6 +9,7 @@ import numpy as np
 
 from bringup.comparison.oracle import Oracle
 from bringup.diagnosis.resizable import ResizableCase
+from bringup.diagnosis.unspecified import left_open_by_operands
 from bringup.graph.evaluate import Arrays
 from bringup.graph.shapes import dims_of, is_static
 from bringup.graph.walk import real_inputs
@@ -60,6 +61,7 @@ class _TensorShrinker:
         self._resizable = ResizableCase(case)
         self._first = failure
         self._ordinary = _is_ordinary(case)
+        self._is_specified = not left_open_by_operands(oracle, case)
         self._trials = 0
         self._most = _MAX_PROBES_OF_HANG if failure.kind == "hang" else _MAX_PROBES
         fixed = all(is_static(dims_of(value)) for value in real_inputs(case.model.graph))
@@ -193,6 +195,8 @@ class _TensorShrinker:
         case = self._resizable.build(arrays, fixed=fixed)
         case = case and self._oracle.reference.answered(case)
         if case is None or (self._ordinary and not _is_ordinary(case)):
+            return None
+        if self._is_specified and left_open_by_operands(self._oracle, case):  # Simple values tend to repeat.
             return None
         return _Resized(arrays, fixed, case)
 

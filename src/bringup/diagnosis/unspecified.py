@@ -1,12 +1,19 @@
 """Telling when a fault's inputs are of a kind for which ONNX's specification gives no result."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
+import onnx_ir as ir
 
 from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.integer_overflow import overflows
 from bringup.comparison.oracle import Oracle
+from bringup.comparison.recorded import RecordingError
+from bringup.comparison.recording import record
+from bringup.graph.external import in_memory
 from bringup.graph.operators import Trait, has_trait
-from bringup.graph.walk import nested_nodes
+from bringup.graph.unsorted import is_unsorted
+from bringup.graph.walk import constant_of, name_of, nested_nodes
 from bringup.values.arrays import Array, flatten, is_float, largest_finite, limits_of, widen
 from bringup.values.case import Case
 
@@ -32,10 +39,78 @@ def left_open(oracle: Oracle, case: Case) -> str:
         return "a division of integers by zero"
     if has(Trait.OVERFLOWS) and overflows(oracle.reference, GraphAnalysis(case.model), case.feeds):
         return "integers that overflow"
+    if "NonMaxSuppression" in ops and _differ_only_in_order(oracle, case):
+        return "the order of the boxes that NonMaxSuppression selects"
+    if any(
+        is_unsorted(inner) for node in case.model.graph for inner in nested_nodes([node]) if inner is not node
+    ):
+        return "the order of an unsorted TopK, which cannot be seen inside a body"
+    if reason := left_open_by_operands(oracle, case):
+        return reason
     is_compound = any(not has_trait(op, Trait.EXACT) and not has_trait(op, Trait.ROUNDS_ONCE) for op in ops)
     if is_compound and any(map(_may_overflow, floats)):
         return "whether a result overflows on the way, inside an operator"
     return ""
+
+
+def _differ_only_in_order(oracle: Oracle, case: Case) -> bool:
+    actual = flatten(oracle.outputs(case) or {})
+    return all(
+        name in actual and array.ndim == 2 and sorted(array.tolist()) == sorted(actual[name].tolist())
+        for name, array in flatten(case.checked).items()
+    )
+
+
+def left_open_by_operands(oracle: Oracle, case: Case) -> str:
+    """As `left_open`, for what depends on a node's own operands, such as an index that repeats."""
+    if all(node.op_type not in _BY_VALUES for node in case.model.graph):
+        return ""
+    try:
+        values = record(oracle.reference, GraphAnalysis(case.model), case.feeds).values
+    except RecordingError:
+        return ""
+
+    def array_of(value: ir.Value) -> Array:
+        tensor = constant_of(value)
+        return np.asarray(values[name_of(value)] if tensor is None else in_memory(tensor).numpy())
+
+    for node in case.model.graph:
+        if not node.domain and node.op_type in _BY_VALUES:
+            applies, reason = _BY_VALUES[node.op_type]
+            if applies(node, [array_of(value) for value in node.inputs if value is not None]):
+                return reason
+    return ""
+
+
+def _writes_twice(node: ir.Node, arrays: Sequence[Array]) -> bool:
+    data, indices = arrays[:2]
+    if node.attributes.get_string("reduction", "none") != "none" or not indices.size:
+        return False
+    if node.op_type == "ScatterND":
+        places = (indices % data.shape[: indices.shape[-1]]).reshape(-1, indices.shape[-1])
+        return len(np.unique(places, axis=0)) < len(places)
+    axis = node.attributes.get_int("axis", 0)
+    return not np.diff(np.sort(indices % data.shape[axis], axis), axis=axis).all()
+
+
+def _has_tied_scores(_: ir.Node, arrays: Sequence[Array]) -> bool:
+    """Detectors have many scores of zero, so only those above the threshold count."""
+    scores = np.sort(arrays[1])
+    threshold = arrays[4] if len(arrays) > 4 else -np.inf
+    return bool(((np.diff(scores) == 0) & (scores[..., 1:] > threshold)).any())
+
+
+def _reads_nothing(_: ir.Node, arrays: Sequence[Array]) -> bool:
+    return not arrays[0].size
+
+
+_TWICE = (_writes_twice, "which of two updates to one place stays")
+_BY_VALUES: dict[str, tuple[Callable[[ir.Node, Sequence[Array]], bool], str]] = {
+    **dict.fromkeys(("Scatter", "ScatterElements", "ScatterND"), _TWICE),
+    "NonMaxSuppression": (_has_tied_scores, "which of two boxes with one score is selected"),
+    "ReduceMean": (_reads_nothing, "the mean of no elements"),
+    **dict.fromkeys(("RNN", "GRU", "LSTM"), (_reads_nothing, "the state after an empty sequence")),
+}
 
 
 def _fits(array: Array, dtype: np.dtype[np.generic]) -> bool:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from bringup.backends.abilities import Switches
+from bringup.comparison.latitude import without_latitude
 from bringup.diagnosis.blame import cure_of
 from bringup.diagnosis.controls import require_outputs_in_order, require_steadiness
 from bringup.diagnosis.drift import lose_sign_of_zero, only_accumulates
@@ -195,6 +196,20 @@ def answer_by_reference(suspect: Suspect) -> Suspect | Dismissed:
     return replace(suspect, case=case)
 
 
+def take_latitude_away(suspect: Suspect) -> Suspect:
+    """A reproducer allows no other order and no rounding of activations, so a cure would not show in it."""
+    oracle = suspect.prober.oracle
+    assert suspect.case is not None
+    model = without_latitude(suspect.case.model) if suspect.failure.is_silent else None
+    case = oracle.reference.answered(replace(suspect.case, model=model)) if model else None
+    failure = oracle.judge(case, suspect.failure) if case else None
+    return (
+        replace(suspect, case=case, failure=failure)
+        if failure and suspect.failure.matches(failure)
+        else suspect
+    )
+
+
 def repeat_in_fresh_process(suspect: Suspect) -> Suspect | Dismissed:
     """An earlier probe may have damaged the worker, or the backend may fail at random on anything."""
     oracle = suspect.prober.oracle
@@ -228,6 +243,7 @@ GUARDS: tuple[Callable[[Suspect], Suspect | Dismissed], ...] = (
     excuse_replaceable_readers,
     dismiss_known_fault,
     answer_by_reference,
+    take_latitude_away,
     repeat_in_fresh_process,
     rule_out_luck,
 )
