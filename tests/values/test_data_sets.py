@@ -55,7 +55,8 @@ def read(inputs, model):
 
 @pytest.mark.parametrize("suffix", ["npz", "NPY", "safetensors", "json", "pb", "raw", "BIN"])
 def test_a_file_for_each_sample_in_natural_order(suffix, tmp_path):
-    clutter = dict.fromkeys([".DS_Store", f"._s 2.{suffix}", "README.md", "out/report.json", "y.csv"], "?")
+    clutter = dict.fromkeys([".DS_Store", f"._s 2.{suffix}", "README.md", "y.csv"], "?")
+    clutter["results/report.json"] = '{"schema": 1}'
     write(tmp_path, {f"s 10.{suffix}": 10, f"s 2.{suffix}": 2} | clutter)
     assert read(tmp_path, ONE) == [(f"s 2.{suffix}", 2), (f"s 10.{suffix}", 10)]
     assert open_inputs(tmp_path, ONE)[0].notes[0] == "Skipped 'y.csv' in the folder of inputs."
@@ -98,8 +99,21 @@ def test_samples_are_read_one_at_a_time(files, tmp_path):
     [
         ({"in/1.npy": 1, "in/2/x.npy": 2}, ONE, "mixes files"),
         ({"in/1.npy": 1, "in/2.raw": 2}, ONE, "mixes raw files"),
-        ({"in/x.npy": 1, "in/y.npy": 2}, ONE, "may be another sample"),
-        ({"in/cat/1.npy": 1, "in/cat/2.npy": 2}, ONE, "named after each of 'x'"),
+        ({"in/x.npy": 1, "in/z.npy": 2}, ONE, "may be another sample"),
+        ({"in/cat/1.npy": 1, "in/cat/2.npy": 2}, TWO, "1 unnamed array"),
+        ({"in/cat.npy": 1, "in/target.npy": 2}, ONE, "'target.npy' is named like a label"),
+        ({"in/cat/1.npy": 1, "in/target/1.npy": 2}, ONE, "'target' is named like a label"),
+        ({"in/x/1.npy": 1, "in/z/1.npy": 2}, ONE, "'z' may hold more samples"),
+        ({f"in/{n}/{side}.npy": 1 for n in (1, 2) for side in ("left", "right")}, ONE, "each folder holds"),
+        ({"in/ids_1.npy": 1, "in/mask_1.npy": 1, "in/ids_2.npy": 1}, TWO, "no file to go with ids_2.npy"),
+        ({"in/1.npy": 1, "in/2.json": '{"x": [[2'}, ONE, "not valid JSON"),
+        ({"in/labels.npy": 1}, ONE, "only files such as 'labels.npy'"),
+        ({"in.txt": "a.npy 1\nb.npy 2", "a.npy": 1}, ONE, "in.txt:2: there is no file 'b.npy'"),
+        ({"in.csv": "b.npy,1\na.npy,2", "a.npy": 1}, ONE, "in.csv:1: there is no file 'b.npy'"),
+        ({"in.txt": "a.npy b.npy", "a.npy": 1}, ONE, "there is no file 'b.npy'"),
+        ({"in.txt": "0.txt", "0.txt": "1.0 2.0\n"}, ONE, "is text"),
+        ({"in.raw": "1,2\r\n3,4".encode("utf-16")}, ONE, "is text"),
+        ({"in.json": '{"x": {"data": [1, 2]}}'}, ONE, "'x' is a JSON object"),
         ({"in/0/0.npy": 1, "in/1/0.npy": 2}, model_taking('float[1,2] "0"'), "one sample or one input"),
         ({"in/ids/1.npy": 1, "in/mask/2.npy": 2}, TWO, "'ids' has no file to go with mask/2.npy"),
         ({"in/ids.npy": 1, "in/ids.raw": 2}, TWO, "the same tensor"),
@@ -149,6 +163,8 @@ def test_the_shape_and_type_of_a_raw_file(tmp_path):
     (sample,) = open_inputs(path, model_taking("int64[6] x"))
     np.testing.assert_array_equal(sample.feeds["x"], np.arange(6), strict=True)
     assert "read as float32" in sample.notes[0]
+    assert open_inputs(path, model_taking("int32[6] x"))[0].feeds["x"].tolist() == [0, 1, 2, 3, 4, 5]
+    np.arange(6, dtype=np.int32).tofile(path)
     assert "fits float32 too" in open_inputs(path, model_taking("int32[6] x"))[0].notes[0]
     path.write_bytes(b"\x80\x04PK")  # Elements that look like the mark of a pickle.
     assert open_inputs(path, model_taking("uint8[4] x"))[0].feeds["x"].tolist() == [128, 4, 80, 75]

@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -14,8 +15,11 @@ from bringup.graph.shapes import Dims, describe, describe_type, dims_of, fits
 from bringup.graph.walk import name_of, real_inputs
 from bringup.text import count, listing, quote, suggest
 from bringup.values.arrays import Array, Value, is_float, is_text, widen
+from bringup.values.npz import Unreadable, readable
 from bringup.values.raw import RawFile, read_raw
 from bringup.values.read import RawInputs
+from bringup.values.side_files import is_side_name
+from bringup.values.stacked import stack_of, unstacked
 
 
 @dataclass(frozen=True)
@@ -35,19 +39,57 @@ def fit(
 
     Raw files are read in the shapes of `raw_dims`.
     """
-    notes = list(raw.notes)
+    with _named_in_errors(raw.label):
+        given, notes = _gathered(raw, graph, optional, raw_dims or {})
+        return _converted(raw.label, given, graph, notes)
+
+
+def fit_each(
+    raw: RawInputs, graph: ir.Graph, optional: Sequence[str], raw_dims: Mapping[str, Dims]
+) -> Iterator[InputSet]:
+    """As `fit`, for arrays that may hold several samples each."""
+    with _named_in_errors(raw.label):
+        given, notes = _gathered(raw, graph, optional, raw_dims)
+        stacks = {}
+        for value in real_inputs(graph):
+            if (name := name_of(value)) in given and isinstance(value.type, ir.TensorType):
+                array = _as_array(given[name], value)
+                given[name] = given[name] if isinstance(given[name], np.ndarray) else array
+                if stack := stack_of(array, dims_of(value), name):
+                    stacks[name] = stack
+                    notes.append(f"{quote(name)} holds samples along its first axis, and was split there.")
+        samples = unstacked(given, stacks) if stacks else iter([given])
+        for index, sample in enumerate(samples):
+            yield _converted(f"{raw.label}[{index}]" if stacks else raw.label, sample, graph, notes[:])
+
+
+@contextmanager
+def _named_in_errors(label: str) -> Iterator[None]:
     try:
-        given = _by_name(raw, graph, notes)
-        inputs = real_inputs(graph)
-        if missing := [quote(v.name) for v in inputs if v.name not in given and v.name not in optional]:
-            raise InputError(f"there is no value for the input {listing(missing)}. Add it under that name.")
-        for value in inputs:
-            if isinstance(file := given.get(name := name_of(value)), RawFile):
-                given[name] = read_raw(file, value, (raw_dims or {}).get(name), notes)
-        feeds = {name_of(v): _convert(given[name_of(v)], v, notes) for v in inputs if v.name in given}
+        yield
     except InputError as error:
-        raise InputError(f"{raw.label}: {error}") from None
-    return InputSet(raw.label, feeds, tuple(notes))
+        raise InputError(f"{label}: {error}") from None
+
+
+def _gathered(
+    raw: RawInputs, graph: ir.Graph, optional: Sequence[str], raw_dims: Mapping[str, Dims]
+) -> tuple[dict[str, Value], list[str]]:
+    """Return the values by their inputs' names, and the notes so far."""
+    notes = list(raw.notes)
+    given = {name: readable(value) for name, value in _by_name(raw, graph, notes).items()}
+    inputs = real_inputs(graph)
+    if missing := [quote(v.name) for v in inputs if v.name not in given and v.name not in optional]:
+        raise InputError(f"there is no value for the input {listing(missing)}. Add it under that name.")
+    for value in inputs:
+        if isinstance(file := given.get(name := name_of(value)), RawFile):
+            given[name] = read_raw(file, value, raw_dims.get(name), notes)
+    return given, notes
+
+
+def _converted(label: str, given: Mapping[str, Value], graph: ir.Graph, notes: list[str]) -> InputSet:
+    inputs = (value for value in real_inputs(graph) if value.name in given)
+    feeds = {name_of(value): _convert(given[name_of(value)], value, notes) for value in inputs}
+    return InputSet(label, feeds, tuple(notes))
 
 
 def _by_name(raw: RawInputs, graph: ir.Graph, notes: list[str]) -> dict[str, Value]:
@@ -71,14 +113,19 @@ def _by_name(raw: RawInputs, graph: ir.Graph, notes: list[str]) -> dict[str, Val
             if isinstance(key, str) or (len(names) > 1 and raw.label != "inputs"):
                 notes.append(f"Unnamed array {place} was taken as the input {quote(names[place])}.")
     missing = [name for name in names if name not in given]
+    extras = {key for key in rest if is_side_name(str(key)) or not _is_numbers(rest[key])}
+    candidates = [key for key in rest if key not in extras] or list(rest)
     for key in map(str, list(rest)):
         if key in graph.initializers:
             raise InputError(f"{quote(key)} is a weight of the model, and cannot be fed. Leave it out.")
         # With one input, or names that differ only in case and punctuation, there is one reading.
+        is_only = candidates == [key] and not any(
+            plain_name(str(one)) in map(plain_name, missing) for one in rest
+        )
         near = [
-            name for name in missing if plain_name(name) == plain_name(key) or len(names) == len(rest) == 1
+            name for name in missing if plain_name(name) == plain_name(key) or (is_only and len(names) == 1)
         ]
-        if not near and len(missing) == len(rest) == 1 and _is_misspelling(key, missing[0], names):
+        if not near and len(missing) == 1 and list(rest) == [key] and _is_misspelling(key, missing[0], names):
             near = missing[:]
         if len(near) == 1:
             given[near[0]] = rest[key]
@@ -96,6 +143,11 @@ def _by_name(raw: RawInputs, graph: ir.Graph, notes: list[str]) -> dict[str, Val
     return given
 
 
+def _is_numbers(value: Value) -> bool:
+    is_words = isinstance(value, str) or (isinstance(value, np.ndarray) and is_text(value.dtype))
+    return not is_words and not isinstance(value, Unreadable)
+
+
 def _gather_sequences(graph: ir.Graph, rest: dict[str | int, Value], given: dict[str, Value]) -> None:
     for value in real_inputs(graph):
         if value.name in given:
@@ -104,7 +156,7 @@ def _gather_sequences(graph: ir.Graph, rest: dict[str | int, Value], given: dict
             key = f"{value.name}[{len(given.get(name_of(value), ()))}]"
             if key not in rest:
                 break
-            given.setdefault(name_of(value), []).append(rest.pop(key))
+            given.setdefault(name_of(value), []).append(readable(rest.pop(key)))
 
 
 def _position(key: str | int) -> int | None:
@@ -137,7 +189,9 @@ def _convert(given: Value, declared: ir.Value, notes: list[str]) -> Value:
             notes.append(f"{quote(declared.name)} is a sequence; its array was split along the first axis.")
         return [_as_dtype(_as_array(item, declared), declared, notes) for item in given]
     array = _as_dtype(_as_array(given, declared), declared, notes)
-    return np.asarray(_as_shape(array, dims_of(declared), name_of(declared), notes), order="C")
+    array = _as_shape(array, dims_of(declared), name_of(declared), notes)
+    # A mapped file may be overwritten while the sample is held.
+    return np.array(array, order="C", copy=True if isinstance(given, np.memmap) else None)
 
 
 def _as_array(given: Value, declared: ir.Value) -> Array:
@@ -220,5 +274,9 @@ def _as_shape(array: Array, dims: Dims | None, name: str, notes: list[str]) -> A
     )
     raise InputError(
         f"{quote(name)} has the shape {list(array.shape)}, and the model takes {describe(dims)}. "
-        + ("Its channels seem to be on another axis; transpose it." if permuted else "Save it in that shape.")
+        + (
+            "Its channels seem to be on another axis; transpose it."
+            if permuted
+            else "Save it in that shape, or stack such samples along a new first axis."
+        )
     )

@@ -17,11 +17,13 @@ from bringup.graph.shapes import Dims, dims_of
 from bringup.graph.walk import name_of, real_inputs
 from bringup.output import expanded
 from bringup.text import shorten_start
-from bringup.values.fit import InputSet, fit
+from bringup.values.fit import InputSet, fit_each
 from bringup.values.folders import data_in, read_folder
 from bringup.values.function import call_for_samples, file_and_function, load_function
 from bringup.values.input_list import is_input_list, lines_of, read_input_list
-from bringup.values.read import RAW_SUFFIXES, RawInputs, read_file, read_tensor
+from bringup.values.raw import RAW_SUFFIXES
+from bringup.values.read import RawInputs, read_file, read_tensor
+from bringup.values.side_files import Names
 
 OneInput: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 SampleFunction: TypeAlias = Callable[[], Iterable[Any]]
@@ -46,23 +48,24 @@ def iter_inputs(
     `dims` and `shapes` size raw files, which have no shape. Inputs named in `optional` may be left out.
     """
     items = listed_inputs(inputs)
-    names = [name_of(value) for value in real_inputs(model.graph)]
+    graph = model.graph
+    names = Names(list(map(name_of, real_inputs(graph))), list(map(name_of, graph.outputs)))
     if not items:
         return
     raw_dims = _dims_given(model, dims or {}, shapes or {})
-    if joined := _one_file_for_each_input(items, names):
-        yield fit(joined, model.graph, optional, raw_dims)
+    if joined := _one_file_for_each_input(items, names.inputs):
+        yield from fit_each(joined, graph, optional, raw_dims)
         return
     uses: Counter[str] = Counter()
     for number, item in enumerate(items, 1):
+        is_function = callable(item) or file_and_function(item)
         for raw in _read(item, number, names):
             label = shorten_start(raw.label, _LABEL_WIDTH)
             uses[label] += 1
             label += f" #{uses[label]}" if uses[label] > 1 else ""
-            sample = fit(replace(raw, label=label), model.graph, optional, raw_dims)
-            # A generator may write its next sample into the same buffer.
-            is_function = callable(item) or file_and_function(item)
-            yield replace(sample, feeds=copy.deepcopy(sample.feeds)) if is_function else sample
+            for sample in fit_each(replace(raw, label=label), graph, optional, raw_dims):
+                # A generator may write its next sample into the same buffer.
+                yield replace(sample, feeds=copy.deepcopy(sample.feeds)) if is_function else sample
 
 
 def open_inputs(
@@ -93,22 +96,22 @@ def input_data(inputs: Inputs | None) -> list[Path]:
         with suppress(InputError):  # Whoever reads the samples says what is wrong with them.
             files += data_in(path) if os.path.isdir(path) else [path]
             if is_input_list(path):
-                files += [file for _, line in lines_of(path) for file in line.values()]
+                files += [file for line in lines_of(path) for file in line.files.values()]
     return files
 
 
-def _read(item: object, number: int, names: list[str]) -> Iterable[RawInputs]:
+def _read(item: object, number: int, names: Names) -> Iterable[RawInputs]:
     if function := file_and_function(item):
-        return call_for_samples(load_function(*function), names, function[0])
+        return call_for_samples(load_function(*function), names.inputs, function[0])
     if isinstance(item, str | os.PathLike):
         path = Path(item)
         if os.path.isdir(path):
             return read_folder(path, names)
-        return read_input_list(path) if is_input_list(path) else read_file(path)
+        return read_input_list(path, names.inputs) if is_input_list(path) else read_file(path)
     if isinstance(item, Mapping):
         return [RawInputs(f"sample {number}", dict(item))]
     if callable(item):
-        return call_for_samples(item, names)
+        return call_for_samples(item, names.inputs)
     if isinstance(item, Iterator):
         raise InputError(
             "An iterator can be read only once, and the samples are read several times. "

@@ -2,6 +2,7 @@
 
 import math
 import zipfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
@@ -10,9 +11,17 @@ import numpy as np
 from bringup.errors import InputError
 from bringup.output import atomic_write
 from bringup.text import quote
-from bringup.values.arrays import Array, Feeds, flatten
+from bringup.values.arrays import Array, Feeds, Value, flatten
 
 MAX_UNPACKED_BYTES = 2**35
+_MAPPED_BYTES = 2**26
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands for an entry of a file that is no tensor. That is an error only if the model needs it."""
+
+    why: str
 
 
 def write_npz(path: Path, values: Feeds) -> None:
@@ -26,6 +35,16 @@ def write_npz(path: Path, values: Feeds) -> None:
 
 
 def read_npz(path: Path) -> dict[str, Array]:
+    return {name: readable(entry) for name, entry in npz_entries(path).items()}
+
+
+def readable(entry: Value | Unreadable) -> Value:
+    if isinstance(entry, Unreadable):
+        raise InputError(entry.why)
+    return entry
+
+
+def npz_entries(path: Path) -> dict[str, Array | Unreadable]:
     with zipfile.ZipFile(path) as archive:
         members = [
             member
@@ -49,16 +68,19 @@ def read_npz(path: Path) -> dict[str, Array]:
         return arrays
 
 
-def read_npy(file: IO[bytes], size: int, name: str) -> Array:
+def read_npy(file: IO[bytes], size: int, name: str, path: Path | None = None) -> Array | Unreadable:
+    """With its `path`, a large file is mapped, since it may be a whole data set."""
     fmt = np.lib.format
     read_header = fmt.read_array_header_1_0 if fmt.read_magic(file) == (1, 0) else fmt.read_array_header_2_0
     shape, _, dtype = read_header(file)
     if dtype.hasobject:
-        raise InputError(
+        return Unreadable(
             f"{quote(name)} holds pickled Python objects, which are never loaded. "
             "Save plain arrays by name: numpy.savez(path, **inputs)."
         )
     if math.prod(shape) * dtype.itemsize > size:
         raise InputError(f"{quote(name)} is cut short. Save or copy the file again.")
+    if path and size > _MAPPED_BYTES:
+        return fmt.open_memmap(path, "r")
     file.seek(0)
     return fmt.read_array(file, allow_pickle=False)

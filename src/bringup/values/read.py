@@ -22,11 +22,11 @@ from bringup.graph.load import decode
 from bringup.graph.sniff import impostor
 from bringup.text import printable, quote, shorten
 from bringup.values.arrays import Array, Value
-from bringup.values.npz import read_npy, read_npz
-from bringup.values.raw import RawFile
+from bringup.values.npz import Unreadable, npz_entries, read_npy, readable
+from bringup.values.raw import RAW_SUFFIXES, RawFile
 
-SAMPLE_SUFFIXES = (".npz", ".npy", ".safetensors", ".json", ".jsonl", ".pb")
-RAW_SUFFIXES = (".raw", ".bin")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+SAMPLE_SUFFIXES = (".npz", ".npy", ".safetensors", *JSON_SUFFIXES, ".pb")
 CONVERT = (
     "write a function that preprocesses the data and yields a dict of arrays for each sample, and give it "
     "as FILE.py:FUNCTION; or save each sample with numpy.savez."
@@ -87,6 +87,9 @@ def read_samples(path: Path) -> list[RawInputs]:
     samples = list(read_file(path))
     if any(isinstance(value, RawFile) for value in samples[0].values.values()):
         raise InputError(f"{path}: a raw file has no names or shapes. Save the arrays with numpy.savez.")
+    with explained(path):
+        for value in samples[0].values.values():
+            readable(value)
     return samples
 
 
@@ -119,21 +122,21 @@ def _read_file(path: Path, may_be_raw: bool) -> Iterator[RawInputs]:
         yield RawInputs(path.name, {0: RawFile(path)})
     elif head.startswith(b"\x93NUMPY"):
         with path.open("rb") as file:
-            array = read_npy(file, path.stat().st_size, path.name)
+            array = read_npy(file, path.stat().st_size, path.name, path)
         yield RawInputs(path.name, {0: array})
     elif kind := foreign_kind(path):
         raise InputError(f"this is {kind}, and not a file of tensors. To use it, {CONVERT}")
     elif head[5:9] == b"\0\0\0{":  # The length of its header comes first, and can look like any other mark.
         yield RawInputs(path.name, _read_safetensors(path))
     elif is_zip:
-        yield RawInputs(path.name, read_npz(path))
+        yield RawInputs(path.name, npz_entries(path))
     elif suffix == ".pb":
         yield RawInputs(path.name, _read_proto(path))
     elif head.startswith(b"\x80"):
         raise InputError(f"this is a Python pickle, which is never loaded. To use it, {CONVERT}")
     elif cause := impostor(head):
         raise InputError(cause)
-    elif suffix in (".json", ".jsonl") or decode(head).lstrip().startswith(("{", "[")):
+    elif suffix in JSON_SUFFIXES or decode(head).lstrip().startswith(("{", "[")):
         yield from _read_json(path, json.detect_encoding(head))
     elif suffix == ".py":
         raise InputError(f"name the function that yields the samples: {path.name}:FUNCTION.")
@@ -175,17 +178,19 @@ def _read_json(path: Path, encoding: str) -> Iterator[RawInputs]:
     with path.open(encoding=encoding, errors="replace") as file:
         lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
         start = list(itertools.islice(lines, 2))
-        # In one JSON value, a closing brace is never followed by an opening one.
-        if len(start) == 2 and start[0][1].rstrip()[-1] == "}" and start[1][1].lstrip()[0] == "{":
+        # In one JSON value, a closing bracket is never followed by an opening one.
+        if len(start) == 2 and start[0][1].rstrip()[-1] + start[1][1].lstrip()[0] in ("}{", "]["):
+            kind = dict if start[0][1].rstrip()[-1] == "}" else list
             for index, (number, line) in enumerate(itertools.chain(start, lines)):
-                if not isinstance(entry := _parse_json(line.rstrip(), number), dict):
-                    raise InputError(f"line {number} must map input names to tensors, as each line must.")
+                if not isinstance(entry := _parse_json(line.rstrip(), number), kind):
+                    form = "map input names to tensors" if kind is dict else "be a list"
+                    raise InputError(f"line {number} must {form}, as each line must.")
                 yield _json_sample(f"{path.name}[{index}]", entry)
             return
         file.seek(0)
         content = _parse_json(file.read(), 1)
     if isinstance(content, list) and content and not any(isinstance(entry, dict) for entry in content):
-        yield RawInputs(path.name, {0: _json_tensor(path.name, content)})
+        yield _json_sample(path.name, content)
         return
     if not (entries := content if isinstance(content, list) else [content]):
         raise InputError(f"it holds no samples. {_FORMS}")
@@ -203,7 +208,9 @@ def _parse_json(text: str, first_line: int) -> Any:
         raise InputError(f"it is not valid JSON: {error.msg}: {place}. Correct it there.") from error
 
 
-def _json_sample(label: str, entry: dict[str, Any]) -> RawInputs:
+def _json_sample(label: str, entry: Any) -> RawInputs:
+    if isinstance(entry, list):
+        return RawInputs(label, {0: _json_tensor(label, entry)})
     return RawInputs(label, {name: _json_tensor(name, value) for name, value in entry.items()})
 
 
@@ -213,18 +220,21 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _json_tensor(name: str, value: Any) -> Array:
+def _json_tensor(name: str, value: Any) -> Array | Unreadable:
     if not isinstance(value, dict):
         try:
             array = np.array(value)
         except ValueError:
-            raise InputError(f"the rows of {quote(name)} differ in length. Pad them to one length.") from None
+            return Unreadable(f"the rows of {quote(name)} differ in length. Pad them to one length.")
         # numpy would turn the numbers among strings into strings.
         return np.array(value, object) if array.dtype.kind == "U" else array
-    if not isinstance(value.get("array"), str):
-        raise InputError(f"{quote(name)} is not a numpy array as Polygraphy saves one. Save numpy arrays.")
     # Polygraphy stores an .npy file in base64; its older releases an .npz, or Latin-1.
-    text = value["array"]
+    text = value.get("array")
+    if not isinstance(text, str) or not text.startswith(("k05VTVBZ", "UEsD", "\x93NUMPY", "PK\x03")):
+        return Unreadable(
+            f"{quote(name)} is a JSON object, and not a numpy array as Polygraphy saves one. "
+            "Give each input as nested lists, under its name at the top of the sample."
+        )
     data = text.encode("latin-1") if text.startswith(("\x93NUMPY", "PK\x03")) else base64.b64decode(text)
     if data.startswith(b"PK"):
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
