@@ -21,7 +21,7 @@ import bringup
 from benchmarks.measure import row
 from bringup.comparison.oracle import ProbeSettings
 from bringup.comparison.runner import BackendRunner, TimeLimit, open_reference
-from bringup.fuzzing.cases import ON_SPECIAL_VALUES, FuzzCase
+from bringup.fuzzing.cases import Confidence, FuzzCase
 from bringup.fuzzing.onnx_runner import OnnxCaseRunner
 from bringup.fuzzing.state import STATE_FILE, FuzzState
 from bringup.workers.staging import ModelFiles
@@ -31,7 +31,7 @@ from bringup.workers.workspace import Workspace
 def with_bringup(backend, seed, seconds, folder):
     result = bringup.fuzz(backend, folder, budget=seconds, seed=seed, jobs=1)
     found = FuzzState.read(folder / STATE_FILE).best().values()
-    sure = [one.fault for one in found if one.confidence <= ON_SPECIAL_VALUES]
+    sure = [one.fault for one in found if one.confidence <= Confidence.ON_SPECIAL_VALUES]
     return result.cases, {(one.kind, *sorted(set(one.ops))): str(folder / one.reproducer) for one in sure}
 
 

@@ -7,7 +7,8 @@ import pytest
 import bringup as library
 from bringup import graph
 from bringup.errors import OutOfTimeError
-from bringup.output import REPRODUCER_DRAFT, OutputFolder
+from bringup.output import REPRODUCER_DRAFT
+from bringup.output_folder import OutputFolder
 from tests.precision.models import with_weights
 from tests.support import planted
 from tests.support.models import chain

@@ -25,7 +25,6 @@ from .diagnosis.check import check as check
 from .diagnosis.checked import Checked as Checked
 from .diagnosis.checked import DisagreementWarning as DisagreementWarning
 from .diagnosis.checked import checked as checked
-from .diagnosis.job import Interrupted as Interrupted
 from .diagnosis.job import diagnose as diagnose
 from .diagnosis.result import CheckResult as CheckResult
 from .diagnosis.result import Diagnosis as Diagnosis
@@ -45,6 +44,7 @@ from .errors import BackendError as BackendError
 from .errors import BringupError as BringupError
 from .errors import DeviceError as DeviceError
 from .errors import InputError as InputError
+from .errors import Interrupted as Interrupted
 from .errors import ModelError as ModelError
 from .errors import RunError as RunError
 from .errors import UndecidedError as UndecidedError
@@ -93,6 +93,8 @@ from .sweeping.result import Support as Support
 from .sweeping.result import Sweep as Sweep
 from .sweeping.result import Tally as Tally
 from .sweeping.result import Trial as Trial
+from .upgrading.job import upgrade as upgrade
+from .upgrading.result import Upgrade as Upgrade
 from .workarounds.job import repair as repair
 from .workarounds.result import Proof as Proof
 from .workarounds.result import Repair as Repair

@@ -1,6 +1,6 @@
 """Every error that bringup raises on purpose. Each message gives the cause and the way out."""
 
-from typing import Literal
+from typing import Any, Literal
 
 # The ways in which a backend can fail.
 Kind = Literal["wrong-value", "wrong-shape", "unsupported", "compile-error", "runtime-error", "crash", "hang"]
@@ -24,6 +24,18 @@ class BackendError(BringupError):
 
 class UsageError(BringupError):
     """An argument makes no sense."""
+
+
+class KeywordError(UsageError, TypeError):
+    """A function has no such keyword."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C ended a job. `result` is what had been found by then."""
+
+    def __init__(self, result: Any) -> None:
+        super().__init__()
+        self.result = result
 
 
 class UndecidedError(Exception):

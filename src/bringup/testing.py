@@ -40,7 +40,7 @@ def assert_agrees(
     folder = output or tempfile.mkdtemp(prefix="bringup-failure-")
     failed = False
     try:
-        result = diagnose(model, backend, folder, **options)  # type: ignore[arg-type]
+        result = diagnose(model, backend, folder, **options)
         failed = result.verdict != "pass" and not (allow_drift and result.verdict == "drift")
     finally:
         if output is None and not failed:

@@ -13,7 +13,7 @@ import pytest
 
 import bringup
 from bringup.deployment.manifest import read_manifest
-from bringup.sweeping.report import read_cells
+from bringup.sweeping.baseline import read_cells
 from tests.compatibility.surface import surface
 from tests.support.command import ROOT
 

@@ -1,8 +1,8 @@
 import click
 import pytest
+from bringup.cli.check import check
 
 import bringup as library
-from bringup.cli.check import check
 from tests.support.models import chain, saved, text_model
 
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from bringup.backends.base import Backend, Explanation, Runner, refuse_full_disk
 from bringup.backends.command_calls import SCRIPT, call_commands, fill_in
 from bringup.backends.command_line import CommandLine, Words, mentions
-from bringup.backends.reopening import opening_by_spec
+from bringup.backends.reopening import opening_in_folder
 from bringup.backends.scripts import script_of
 from bringup.errors import BackendError, SetupError
 from bringup.text import printable, quote, shorten
@@ -114,8 +114,7 @@ class Command(Backend):
         return script_of(*SCRIPT, **self._settings())
 
     def opening(self, variable: str) -> list[str]:
-        (line,) = opening_by_spec(variable, self._spec)
-        return [f"with contextlib.chdir({self._folder!r}):", f"    {line}"]
+        return opening_in_folder(variable, self._spec, self._folder)
 
     def explain(self, error: BaseException) -> Explanation:
         if (status := vars(error).get("status")) is None:

@@ -10,7 +10,7 @@ from typing import Any
 from bringup.backends.base import Backend
 from bringup.backends.pytorch import Fx, TorchBackend, compile_by_name, require_dynamo
 from bringup.errors import BackendError
-from bringup.output import user_cache
+from bringup.output import over_limit, user_cache
 from bringup.text import quote, suggest
 
 # Each with the setting that turns it off. The groups of passes are those that torch's own bisector tries.
@@ -88,9 +88,10 @@ class Inductor(TorchBackend):
 
 def _prune_headers(folder: Path) -> None:
     """Remove old precompiled headers, and those whose build was killed, which Inductor would never redo."""
-    headers = sorted(folder.glob("*.[gp]ch"), key=os.path.getmtime, reverse=True)
-    for age, header in enumerate(headers):
+    headers = list(folder.glob("*.[gp]ch"))
+    old = set(over_limit([(header.stat().st_mtime, 1, header) for header in headers], _KEPT_HEADERS))
+    for header in headers:
         with header.open("rb") as file:
             is_partial = file.read(8) == b"gpcWrite"  # GCC's mark, which also keeps it from using the file.
-        if age >= _KEPT_HEADERS or (is_partial and time.time() - header.stat().st_mtime > 600):
+        if header in old or (is_partial and time.time() - header.stat().st_mtime > 600):
             header.unlink()

@@ -7,13 +7,16 @@ import base64
 import io
 import pkgutil
 import textwrap
+from collections.abc import Callable, Mapping
 from string import Template
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import cloudpickle
 
-from bringup.backends.base import Backend
+from bringup.backends.base import Backend, Explanation
 from bringup.backends.registry import is_built_in
+
+Part = TypeVar("Part")
 
 # Status 1 says that the fault is still there, so whatever keeps the script from running ends it with 2.
 _LOAD = Template("""\
@@ -60,6 +63,36 @@ def opening_of(backend: Backend, variable: str) -> list[str]:
     return opening_by_pickle(variable, _pickled(backend))
 
 
+def opening_of_split(
+    variable: str,
+    host: Part,
+    nodes: Mapping[str, Part],
+    regions: Mapping[str, Part],
+    open_part: Callable[[Part, str], list[str]],
+) -> list[str]:
+    """A part that serves in several places is opened once, so that its neighbouring nodes stay together."""
+    parts = dict.fromkeys([host, *regions.values(), *nodes.values()])
+    names = {part: f"{variable}_{number}" for number, part in enumerate(parts)}
+
+    def written(places: Mapping[str, Part]) -> str:
+        return "{" + ", ".join(f"{key!r}: {names[part]}" for key, part in places.items()) + "}"
+
+    lines = [line for part, name in names.items() for line in open_part(part, name)]
+    arguments = f"{names[host]}, nodes={written(nodes)}, regions={written(regions)}"
+    return [*lines, f"{variable} = bringup.split_backend({arguments})"]
+
+
+def moved_to_device(variable: str, device: str) -> str:
+    return f"{variable} = bringup.open_backend({variable}, {device!r})"
+
+
+def opening_in_folder(variable: str, spec: str, folder: str) -> list[str]:
+    return [
+        f"with contextlib.chdir({folder!r}):",
+        *(f"    {line}" for line in opening_by_spec(variable, spec)),
+    ]
+
+
 def opening_by_spec(variable: str, spec: str) -> list[str]:
     return [f"{variable} = bringup.open_backend({spec!r})"]
 
@@ -83,15 +116,16 @@ class _ByPublicName:
         """Pickle wants what it is told to call to be callable."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pkgutil.resolve_name, (f"bringup:{self._name}",)
+        module, _, name = f"bringup.{self._name}".rpartition(".")
+        return pkgutil.resolve_name, (f"{module}:{name}",)
 
 
 class PublicPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """A user's backend derives from one class of ours, and may hold others of our backends."""
 
     def reducer_override(self, value: Any) -> Any:
-        if value is Backend:
-            return _ByPublicName("Backend").__reduce__()
+        if value is Backend or value is Explanation:
+            return _ByPublicName(f"backends.{value.__name__}").__reduce__()
         if isinstance(value, Backend) and is_built_in(value):
             return _ByPublicName("open_backend"), (value.label,)
         return super().reducer_override(value)

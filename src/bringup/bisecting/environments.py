@@ -11,9 +11,12 @@ from pathlib import Path
 
 from bringup.bisecting.installer import Installer
 from bringup.errors import SetupError, UsageError
-from bringup.output import OutputFolder, draft_folder, user_cache, write_text
+from bringup.installing import InstallError
+from bringup.output import draft_folder, over_limit, user_cache, write_text
+from bringup.output_folder import OutputFolder
 
 _MARK = "bringup-size"  # It holds the size in bytes, and its time is that of the last use.
+_LEAST_FREE_BYTES = 64 << 20
 
 
 class Environments:
@@ -30,7 +33,11 @@ class Environments:
         place = self._place(requirements)
         if not self.holds(requirements):
             with draft_folder(place, replace=True) as draft:
-                self._installer.create(draft, requirements)
+                try:
+                    self._installer.create(draft, requirements)
+                except InstallError:
+                    _require_room(draft)
+                    raise
                 write_text(draft / _MARK, str(_size(draft)))
         os.utime(place / _MARK, ns=(time.time_ns(),) * 2)  # The file system's own clock is coarse.
         self.prune(keep=place)
@@ -45,10 +52,8 @@ class Environments:
         for mark in self._folder.glob(f"*/{_MARK}"):
             with suppress(OSError, ValueError):
                 found.append((mark.stat().st_mtime_ns, int(mark.read_bytes()), mark.parent))
-        total = 0
-        for _, size, place in sorted(found, reverse=True):
-            total += size
-            if total > self._max_bytes and place != keep:
+        for place in over_limit(found, self._max_bytes):
+            if place != keep:
                 _remove(place)
 
     def _place(self, requirements: Sequence[str]) -> Path:
@@ -75,6 +80,12 @@ def open_environments(installer: Installer, max_bytes: int) -> Iterator[Environm
         environments = Environments(folder, installer, max_bytes)
         stack.callback(environments.prune)
         yield environments
+
+
+def _require_room(folder: Path) -> None:
+    """On a full disk every release fails to install, which says nothing of the release."""
+    if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
+        raise UsageError(f"The disk of {folder.parent} is full. Free some space, or set XDG_CACHE_HOME.")
 
 
 def _size(folder: Path) -> int:

@@ -1,9 +1,9 @@
 """The models that old builds are given: the user's under older headers, and a trivial one."""
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
+from bringup.diagnosis.controls import control_case
 from bringup.formats.onnx.dialect import ONNX
 from bringup.graph.copy import copy_model
 from bringup.graph.walk import nested_nodes
@@ -55,9 +55,7 @@ def header_of(model: ir.Model) -> tuple[int, int]:
 
 
 def trivial_case(ir_version: int, opset: int) -> Case:
-    """Its values all differ, since a wheel that misreads numpy's strides repeats the first."""
-    left = np.arange(1, 7, dtype=np.float32).reshape(2, 3)
-    feeds = {"a": left, "b": left * 8}
-    model = ONNX.control({"sum": "Add"}, feeds)
-    model.ir_version, model.opset_imports[""] = ir_version, opset
-    return Case(model, feeds, {"sum": left * 9})
+    case = control_case(ONNX, "Add")
+    case.model.ir_version = ir_version
+    case.model.opset_imports[""] = opset
+    return case

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from bringup.errors import Kind
+from bringup.results.verdict import Judged
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class BuildTrial:
 
 
 @dataclass(frozen=True)
-class Bisection:
+class Bisection(Judged):
     verdict: Literal["found", "undecided"]
     model: str
     backend: str

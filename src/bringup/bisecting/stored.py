@@ -1,21 +1,19 @@
 """A reproducer's folder as what is bisected: its expected outputs, its fault, and its bug report."""
 
 import hashlib
-import json
 import re
 import zipfile
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from bringup.bisecting.trials import plain_words
 from bringup.comparison.first_check import ModelCheck
-from bringup.diagnosis.reproducer import MANIFEST
+from bringup.diagnosis.manifest import MANIFEST, read_manifest
 from bringup.errors import InputError, UsageError
-from bringup.output import atomic_write, file_digest, write_text
+from bringup.output import atomic_write
 from bringup.search.failure import Failure
+from bringup.search.sameness import plain_words
 from bringup.text import quote, shorten
 from bringup.values.compare import agree
 from bringup.values.npz import read_npz
@@ -71,10 +69,7 @@ class StoredReproducer:
         Raises OSError or UsageError if the folder cannot be written.
         """
         issue = self.folder / _ISSUE
-        manifest = _manifest(self.folder)
         report = issue.read_bytes()
-        digests = manifest.get("sha256")
-        is_unedited = isinstance(digests, dict) and digests.get(_ISSUE) == file_digest(issue)
         start = b"<!-- bringup bisect %b " % topic.encode()
         body = text.encode(errors="backslashreplace")
         section = b"%b%b -->\n%b<!-- end -->\n" % (start, _digest(body), body)
@@ -85,10 +80,7 @@ class StoredReproducer:
             report += (b"\n" if report.endswith(b"\n") else b"\n\n") + section
         with atomic_write(issue) as file:
             file.write(report)
-        # After an edit the old digest stays, since that is what keeps a later diagnosis off the folder.
-        if is_unedited:
-            manifest["sha256"][_ISSUE] = hashlib.sha256(report).hexdigest()
-            write_text(self.folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
+        # The digest in the manifest stays. No diagnosis would write this again, so none may remove it.
         return issue
 
 
@@ -97,25 +89,13 @@ def open_reproducer(folder: Path) -> StoredReproducer:
         inner = sorted(path.parent for path in folder.glob(f"*/{MANIFEST}"))
         way = f"Give one of those in it, such as {inner[0]}." if inner else "Give one, or a model's file."
         raise UsageError(f"{folder} is not a reproducer's folder. {way}")
-    manifest = _manifest(folder)
+    manifest = read_manifest(folder)
     if not (folder / "model.onnx").exists():
         raise UsageError(f"{folder} has no model.onnx. Only faults of ONNX backends can be bisected.")
     for name in ("inputs.npz", "expected.npz"):
         if not (folder / name).exists():
             raise UsageError(f"{folder} has no {name}. {_AGAIN}")
-    return StoredReproducer(folder, manifest["backend"], manifest["kind"])
-
-
-def _manifest(folder: Path) -> dict[str, Any]:
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-    except (OSError, ValueError, RecursionError):
-        manifest = None
-    if not isinstance(manifest, dict) or not all(
-        isinstance(manifest.get(k), str) for k in ("backend", "kind")
-    ):
-        raise UsageError(f"{folder / MANIFEST} is damaged. {_AGAIN}")
-    return manifest
+    return StoredReproducer(folder, manifest.backend, manifest.kind)
 
 
 def _digest(body: bytes) -> bytes:

@@ -15,17 +15,18 @@ from bringup.bisecting.models import PLAIN_HEADER, header_of, trivial_case
 from bringup.bisecting.result import BuildTrial
 from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.first_check import ModelCheck
+from bringup.comparison.low_precision import rounding_allowance
 from bringup.comparison.outcomes import Outcome
 from bringup.comparison.outputs import differences_in, failure_in
 from bringup.comparison.runner import RunOptions
 from bringup.errors import BackendError, DeviceError
 from bringup.search.failure import Failure
+from bringup.search.sameness import across_releases
 from bringup.text import without_paths
 from bringup.values.case import named
 from bringup.values.compare import Tolerance, agree
 
 RUNS = 3  # Each in a new process. One wrong answer would send the search into the wrong half for good.
-_TELLING_WORDS = 5
 _SAME_VALUES = 1e-3  # Two releases with one fault still round in their own ways.
 
 
@@ -41,19 +42,9 @@ class KnownFault:
     has_steady_values: bool = True  # Those from uninitialised memory change, and are the same fault still.
 
     def is_shown_by(self, outcome: Outcome) -> bool:
-        """This is stricter than `Failure.matches`: years of releases hold other faults of the same nodes."""
-        known = self.failure
-        failure = outcome.failure
-        if failure is None or failure.kind != known.kind:
+        if outcome.failure is None or not across_releases(self.failure, outcome.failure):
             return False
-        if known.kind in ("crash", "hang"):
-            return failure.signature == known.signature
-        if not known.is_silent:  # Releases differ in the layers that put their own words before an error.
-            short, long = sorted((plain_words(failure.message), plain_words(known.message)), key=len)
-            return short == long or (len(short) >= _TELLING_WORDS and long[-len(short) :] == short)
-        if _wrong_outputs(failure) != _wrong_outputs(known):
-            return False
-        if known.kind == "wrong-shape" or not self.has_steady_values:
+        if self.failure.kind != "wrong-value" or not self.has_steady_values:
             return True
         near = replace(self.tolerance, min_rtol=max(self.tolerance.min_rtol or 0, _SAME_VALUES))
         return all(
@@ -143,23 +134,14 @@ class BuildTester:
         except BackendError as error:
             return str(error)
         failure = reply.failure or failure_in(
-            differences_in(case, named(case.model, reply.results[0]), Tolerance(min_rtol=backend.rounding))
+            differences_in(
+                case,
+                named(case.model, reply.results[0]),
+                Tolerance(min_rtol=rounding_allowance(backend.rounding, 1)),
+            )
         )
         return without_paths(failure.message or failure.kind) if failure else ""
 
 
-def plain_words(message: str) -> list[str]:
-    """Return all the words but numbers, paths and files' names, which change from release to release.
-
-    A failure's signature has only the first few, and a runtime may begin every error with the same ones.
-    """
-    tokens = (token.strip(".") for token in re.split(r"""[\s,;:()'"`=]+""", message))
-    return [token for token in tokens if re.fullmatch(r"[A-Za-z_-]+", token)]
-
-
 def _words(header: tuple[int, int]) -> str:
     return f"IR version {header[0]} with opset {header[1]}"
-
-
-def _wrong_outputs(failure: Failure) -> set[tuple[str, str]]:
-    return {(entry.output, entry.actual_type) for entry in failure.differences}

@@ -1,4 +1,4 @@
-"""The command line: one file a command."""
+"""The command line. Each command is made from the declaration of its job."""
 
 
 def start() -> None:

@@ -1,7 +1,6 @@
-"""The entry point: the list of commands, and how each kind of error ends the process."""
+"""The entry point: the group of commands, and how each kind of error ends the process."""
 
 import gc
-import importlib
 import os
 import signal
 import sys
@@ -10,36 +9,43 @@ from typing import NoReturn
 
 import click
 
-from bringup.cli.common import print_json
-from bringup.errors import BringupError, UndecidedError
+from bringup.cli.command import JobCommand
+from bringup.cli.commands import COMMANDS, PLACES, job_named
+from bringup.errors import BringupError, RunError, UndecidedError
+from bringup.formats.sources import SUFFIXES
+from bringup.report.json import to_json
 from bringup.text import printable
-
-_JOBS = {
-    "Find and fix what is wrong": ("check", "diagnose", "repair", "compare", "profile"),
-    "Test a compiler": ("sweep", "fuzz", "bisect"),
-    "Look at and edit a model": ("inspect", "extract", "convert", "rewrite"),
-    "Deploy": ("offload", "compile", "run", "device", "backends"),
-}
 
 
 class _Commands(click.Group):
-    """Each command is a file in this folder, and is imported only when it is asked for."""
+    """A command's job is imported only when it is asked for."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(name for names in _JOBS.values() for name in names)
+        return sorted({name.split()[0] for name in PLACES})
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, self.list_commands(ctx)))
-        for job, names in _JOBS.items():
-            commands = filter(None, (self.get_command(ctx, name) for name in names))
-            with formatter.section(job):
+        for heading, names in COMMANDS.items():
+            commands = filter(None, (self.get_command(ctx, name.split()[0]) for name in names))
+            with formatter.section(heading):
                 formatter.write_dl([(f"{one.name:{width}}", one.get_short_help_str(200)) for one in commands])
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         names = self.list_commands(ctx)
         for name in [cmd_name] if cmd_name in names else names:  # A misspelt one is compared with all.
-            self.add_command(getattr(importlib.import_module(f"bringup.cli.{name}"), name), name)
+            self.add_command(_command(name))
         return self.commands.get(cmd_name)
+
+
+def _command(name: str) -> click.Command:
+    if name in PLACES:
+        return JobCommand(name, job_named(name))
+    inner = [JobCommand(one.split()[1], job_named(one)) for one in PLACES if one.split()[0] == name]
+    return click.Group(name, inner, help=inner[0].help)
+
+
+def _print_json(data: dict[str, str]) -> None:
+    click.echo(to_json(data))
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -47,7 +53,7 @@ class _Commands(click.Group):
 def bringup() -> None:
     """Find what an ML compiler gets wrong in a model.
 
-    MODEL is an .onnx file, ONNX text, a .relay, .mge or .pt2 file,
+    MODEL is a file ({suffixes}),
     FILE.py:FUNCTION that returns (module, example_inputs), or hf:OWNER/REPO/PATH.
 
     \b
@@ -56,11 +62,14 @@ def bringup() -> None:
     """
 
 
+bringup.help = (bringup.help or "").format(suffixes=" ".join(SUFFIXES))
+
+
 def run(arguments: Sequence[str]) -> int:
     def report(message: str, status: int, **more: str) -> int:
         click.echo(printable(message, lines=True), err=True)
         if "--json" in arguments:
-            print_json({**more, "error": message})
+            _print_json({"error": message, **more})
         return status
 
     try:
@@ -68,12 +77,15 @@ def run(arguments: Sequence[str]) -> int:
     except click.ClickException as error:
         error.show()
         if "--json" in arguments:
-            print_json({"error": error.format_message()})
+            _print_json({"error": error.format_message()})
         return 2
     except BringupError as error:
         return report(f"Error: {error}", 2)
     except UndecidedError as error:
         return report(f"Undecided: {error}", 3, verdict="undecided")
+    except RunError as error:
+        advice = "`bringup diagnose` tells bad inputs from a fault, and finds its nodes."
+        return report(f"Error: {error}\n{advice}", 1, kind=error.kind, error=str(error))
     except (click.Abort, KeyboardInterrupt):
         return report("Interrupted.", 130)
     except Exception:

@@ -3,7 +3,7 @@
 from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.compare import Policy, Side, compare_outputs
 from bringup.comparison.recording import record
-from bringup.comparison.runner import open_reference
+from bringup.comparison.runner import BackendRunner
 from bringup.comparison.samples import SampleSource
 from bringup.errors import UndecidedError
 from bringup.formats.opened import Opened, Original
@@ -19,12 +19,10 @@ from bringup.values.fit import InputSet
 _UNMATCHED = "The converted model has no output of this name, so the conversion was not checked for it."
 
 
-def verified(opened: Opened) -> Opened:
-    """Raise if bringup's own conversion is wrong. This is for jobs that start no reference of their own."""
-    if opened.original and opened.original.is_own_conversion:
-        with open_reference() as reference:
-            require_faithful(Side(GraphAnalysis(opened.model), reference), opened.original, Tolerance())
-    return opened
+def require_own_conversion(reference: BackendRunner, opened: Opened) -> None:
+    """Raise if bringup's own conversion is wrong. This is for jobs that prepare no check of their own."""
+    assert opened.original is not None
+    require_faithful(Side(GraphAnalysis(opened.model), reference), opened.original, Tolerance())
 
 
 def require_faithful(reference: Side, original: Original, tolerance: Tolerance) -> list[NotCompared]:

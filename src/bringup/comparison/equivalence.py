@@ -9,11 +9,11 @@ import onnx_ir as ir
 from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.compare import Policy, Side, compare, compare_outputs
 from bringup.comparison.outcomes import Comparison, Outcome, notes_on
-from bringup.comparison.runner import BackendRunner, open_reference
+from bringup.comparison.runner import BackendRunner
 from bringup.comparison.samples import SampleSource
 from bringup.errors import InputError, ModelError, UndecidedError
 from bringup.formats.dialect import Dialect
-from bringup.formats.onnx.dialect import ONNX, OnnxDialect
+from bringup.formats.onnx.dialect import ONNX
 from bringup.graph.copy import copy_model
 from bringup.graph.flow import is_random
 from bringup.graph.walk import is_constant_node, name_of, nested_nodes, writes
@@ -70,9 +70,7 @@ def check_equivalence(
         else check.tolerance,
         # Noisy runs of a random model would differ by its own draws, which would pass for rounding.
         excuses_drift=not approximate and not expected.graph.random,
-        random="seeded"
-        if isinstance(check.dialect, OnnxDialect)
-        else "skipped",  # Only ONNX's operators take a seed.
+        random="seeded" if check.dialect.takes_seeds else "skipped",
     )
     outcomes: list[Outcome] = []
     for edited, names in zip(versions, chosen, strict=True):
@@ -106,12 +104,19 @@ def _of_outputs(outcome: Outcome, original: ir.Model, policy: Policy) -> Outcome
 
 
 def check_before_writing(
-    original: ir.Model, versions: Sequence[ir.Model], check: EditCheck, *, approximate: bool
+    reference: BackendRunner,
+    original: ir.Model,
+    versions: Sequence[ir.Model],
+    check: EditCheck,
+    *,
+    approximate: bool,
 ) -> Equivalence:
-    """Check an edit on the default reference, for a command that has `--no-check`."""
+    """Check an edit for a command that has `--no-check`. It passes or fails, or else this raises."""
     try:
-        with open_reference() as reference:
-            return check_equivalence(reference, original, versions, check, approximate=approximate)
+        result = check_equivalence(reference, original, versions, check, approximate=approximate)
+        if result.verdict == "undecided":
+            raise UndecidedError(result.message)
+        return result
     except (ModelError, InputError, UndecidedError) as error:
         raise type(error)(f"The result cannot be checked; --no-check writes it anyway. {error}") from error
 

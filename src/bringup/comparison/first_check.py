@@ -15,8 +15,6 @@ from bringup.comparison.samples import Batches, Sample, SampleSource
 from bringup.comparison.steps import Steps
 from bringup.errors import InputError, ModelError
 from bringup.formats.opened import Original
-from bringup.formats.pytorch import EFFECT
-from bringup.graph.copy import copy_model
 from bringup.results.samples import NotCompared, Overflow
 from bringup.search.failure import is_fault
 from bringup.values.fit import InputSet
@@ -45,7 +43,7 @@ class ModelCheck:
         """Compare the model that can be cut."""
         # One sample would be one run, and show nothing of a backend that goes wrong on the next.
         is_single = len(self.samples) == 1 and not (self.later or self.steps or self.actual.graph.random)
-        again = is_single and self.actual.graph.dialect.can_cast
+        again = is_single and self.actual.graph.dialect.can_run_twice
         actual = replace(self.actual, options=replace(self.actual.options, again=again))
         whole = compare_all(self.expected, actual, self.samples, self.later, self.policy)
         return whole if whole.fails else self.over_steps(whole, self.actual)
@@ -118,9 +116,7 @@ class ModelCheck:
         if model is None or not self.actual.backend.takes_programs:
             return None
         if not self.actual.backend.shares_tensors:
-            model = copy_model(model)
-            for value in [value for value in model.graph.outputs if EFFECT in value.metadata_props]:
-                model.graph.outputs.remove(value)
+            model = self.expected.graph.dialect.without_effects(model)
         graph = GraphAnalysis(model, self.expected.graph.dialect)
         inputs = [InputSet(sample.label, sample.case.feeds) for sample in self.samples]
         try:

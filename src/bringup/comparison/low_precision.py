@@ -33,7 +33,7 @@ _HARMFUL = MOST_STEPS * float16.STEP  # A relative error that rounding alone doe
 def default_tolerance(given: Tolerance, graph: GraphAnalysis, rounding: float) -> Tolerance:
     """Return the tolerance for a model's outputs, by the arithmetic of the model and of the backend.
 
-    Rounding errors add up as the root of the depth. Formats of under 16 bits lose more than any
+    Formats of under 16 bits lose more than any
     tolerance for single elements could allow and still catch a fault: those need a metric.
     """
     if float16.STEP <= rounding <= BFLOAT16_STEP:
@@ -44,8 +44,12 @@ def default_tolerance(given: Tolerance, graph: GraphAnalysis, rounding: float) -
         depth = graph.float16_depth
     if not depth:
         return given
-    usual = min(min(_LEAST_STEPS * math.sqrt(depth), MOST_STEPS) * step, LOOSEST)
-    return replace(given, min_rtol=max(usual, given.min_rtol or 0.0))
+    return replace(given, min_rtol=max(rounding_allowance(step, depth), given.min_rtol or 0.0))
+
+
+def rounding_allowance(step: float, depth: int) -> float:
+    """Return the relative error that so many roundings in a row may add up to, in a format of this step."""
+    return min(min(_LEAST_STEPS * math.sqrt(depth), MOST_STEPS) * step, LOOSEST)
 
 
 def find_overflow(

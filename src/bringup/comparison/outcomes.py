@@ -16,6 +16,7 @@ from bringup.comparison.samples import Sample, with_nan
 from bringup.results.differences import Difference
 from bringup.results.samples import NotCompared, SampleResult
 from bringup.results.timing import Timing
+from bringup.results.verdict import Coverage, Verdict
 from bringup.search.failure import Failure, is_fault
 from bringup.text import listing, quote
 from bringup.values.arrays import Value, flatten, is_float
@@ -168,7 +169,12 @@ class Comparison:
 
     @property
     def verdict(self) -> Literal["pass", "fail", "undecided"]:
-        return "fail" if self.fails else "undecided" if self.doubt else "pass"
+        return self.judgement.word("pass", "fail")
+
+    @property
+    def judgement(self) -> Verdict:
+        samples = Coverage("sample", len(self.results), len(self.results))
+        return Verdict((samples,), self.fails).doubting(self.doubt)
 
     @property
     def not_compared(self) -> tuple[NotCompared, ...]:

@@ -172,7 +172,7 @@ def _estimated_sizes(reference: BackendRunner, graph: GraphAnalysis, feeds: Feed
         return {}
     shapes = {name: value.shape for name, value in feeds.items() if isinstance(value, np.ndarray)}
     is_fixed = all(is_static(dims_of(value)) for value in real_inputs(graph.model.graph))
-    known = graph.inferred if is_fixed or not graph.dialect.can_cast else infer(graph.model, shapes)
+    known = graph.inferred if is_fixed or not graph.dialect.infers_shapes else infer(graph.model, shapes)
     sizes = {name: size_in_bytes({name: value}) for name, value in feeds.items()}
     for node in graph.nodes:
         for value in writes(node):

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from bringup.backends.base import Backend
 from bringup.backends.registry import resolve
-from bringup.formats.pytorch import CALLS
+from bringup.formats.dialect import CALLS
 from bringup.graph.external import is_large
 from bringup.graph.save import weight_bytes
 from bringup.graph.walk import tensors
@@ -56,7 +56,7 @@ class TimeLimit:
 
 @dataclass(frozen=True)
 class RunOptions:
-    """How one probe is made. The first four are as in `Run`."""
+    """How one probe is made. The worker's `Run` explains the fields that have no comment here."""
 
     variant: Backend | None = None
     fill_byte: int = 0
@@ -67,8 +67,9 @@ class RunOptions:
     # what finished probes suggest. A hang that is found so must then be proved under the full limit.
     short_timeout: bool = False
     most_seconds: float = math.inf
+    timeout: AdjustableTimeout | None = None  # It holds besides the runner's limit.
     cache: Cache | None = None
-    again: bool = False  # These two are as in `Run`.
+    again: bool = False
     repeats: Repeats | None = None
 
 
@@ -79,8 +80,15 @@ class BackendRunner:
     """It may be called from several threads, and makes up to `jobs` probes at once."""
 
     def __init__(
-        self, backend: Backend, pool: Pool, files: ModelFiles, limit: TimeLimit, jobs: int = 1
+        self,
+        backend: Backend,
+        pool: Pool,
+        files: ModelFiles,
+        limit: TimeLimit,
+        jobs: int = 1,
+        timeout: AdjustableTimeout | None = None,
     ) -> None:
+        """A `timeout` holds for every request, besides the `limit`."""
         self.backend = backend
         self.pool = pool
         self.limit = limit
@@ -88,9 +96,7 @@ class BackendRunner:
         self.probes = 0
         self.seconds = 0.0  # Of all the probes.
         self.slowest_run = 0.0
-        self.patience: AdjustableTimeout | None = (
-            None  # It holds for each request that starts while it is set.
-        )
+        self._timeout = timeout
         self._files = files
         self._slots = threading.Semaphore(jobs)
         self._lock = threading.Lock()
@@ -108,9 +114,9 @@ class BackendRunner:
         started = list(self._prefetched.values())
         return any(one.done() and not one.exception() and _is_hang(one.result()) for one in started)
 
-    def apart(self) -> "BackendRunner":
+    def apart(self, timeout: AdjustableTimeout) -> "BackendRunner":
         """Return a runner on the same workers, whose probes neither count here nor wait for those here."""
-        return BackendRunner(self.backend, self.pool, self._files, self.limit, self.jobs)
+        return BackendRunner(self.backend, self.pool, self._files, self.limit, self.jobs, timeout)
 
     def run(self, model: ir.Model, feeds: Sequence[Feeds], options: RunOptions = PLAIN) -> Reply:
         """Make one probe: compile a model, and run it on each set of feeds."""
@@ -181,7 +187,7 @@ class BackendRunner:
         """As `call`, with the whole reply. It gets as long as a probe that runs `feeds`."""
         with self._files.temporary(model) as path:
             request = Call(function, (path, *arguments), options.variant)
-            return self._send(request, self._limit(model, feeds, options))
+            return self._send(request, self._limit(model, feeds, options), timeout=options.timeout)
 
     def run_script(self, script: Path, seconds: float, variant: Backend | None) -> Reply:
         """Make a probe of a reproducer's own script, in a fresh process."""
@@ -206,15 +212,28 @@ class BackendRunner:
         reply = started.result() if started else None
         # A prefetched probe shared the machine with another, which may be why it hung or had no memory.
         if reply is None or _is_out_of_memory(reply) or _is_hang(reply):
-            reply = self._send(request, seconds)
+            reply = self._send(request, seconds, timeout=options.timeout)
         if cache and place and not _is_out_of_memory(reply):
             cache.write(place, reply)
         return reply
 
-    def _send(self, request: Request, seconds: float, *, fresh: bool = False) -> Reply:
+    def _send(
+        self,
+        request: Request,
+        seconds: float,
+        *,
+        fresh: bool = False,
+        timeout: AdjustableTimeout | None = None,
+    ) -> Reply:
         with self._slots:
             by_cpu = self.limit.given is None
-            return self.pool.call(request, seconds, fresh=fresh, by_cpu=by_cpu, patience=self.patience)
+            return self.pool.call(
+                request, seconds, fresh=fresh, by_cpu=by_cpu, adjustable=timeout or self._timeout
+            )
+
+    def count_probes(self, more: int) -> None:
+        with self._lock:
+            self.probes += more
 
     def _count(self, reply: Reply) -> Reply:
         with self._lock:
@@ -242,13 +261,16 @@ class BackendRunner:
         return digest_of_parts(request.path.read_bytes(), *weights, *map(dict, request.feeds), settings)
 
 
+def trusted_runner(workspace: Workspace, backend: Backend, timeout: float | None = None) -> BackendRunner:
+    pool = workspace.start(backend, limited=False)
+    return BackendRunner(backend, pool, ModelFiles(workspace.folder), TimeLimit(timeout, is_trusted=True))
+
+
 @contextmanager
 def open_reference() -> Iterator[BackendRunner]:
-    """Start the default reference by itself, for a job that has no backend under test."""
+    """Start the default reference by itself, outside any job."""
     with Workspace() as workspace:
-        backend = resolve("reference")
-        pool = workspace.start(backend, limited=False)
-        yield BackendRunner(backend, pool, ModelFiles(workspace.folder), TimeLimit(is_trusted=True))
+        yield trusted_runner(workspace, resolve("reference"))
 
 
 def _is_hang(reply: Reply) -> bool:

@@ -20,7 +20,7 @@ from bringup.deployment.variants import MOST_KEPT, suits
 from bringup.deployment.wiring import as_remote, compilers_of
 from bringup.errors import ArtifactError, SetupError
 from bringup.graph.load import load
-from bringup.output import draft_folder, file_digest, user_cache
+from bringup.output import draft_folder, file_digest, over_limit, stamps, user_cache
 from bringup.text import printable
 
 _RECORD = "build.json"
@@ -86,16 +86,16 @@ class Builds:
         (made / _RECORD).write_text(json.dumps({"build": asdict(build), "files": files}))
         with suppress(SetupError), draft_folder(home, replace=True) as draft:  # A full cache stops nothing.
             shutil.copytree(made, draft, dirs_exist_ok=True)
-        _prune(home.parent)
+        _prune(home.parent, keep=home)
         return made, build
 
 
-def _prune(cache: Path) -> None:
-    """Remove the builds that were used longest ago, down to the limit."""
-    total = 0
+def _prune(cache: Path, keep: Path) -> None:
     with suppress(OSError):
-        for home in sorted(cache.iterdir(), key=os.path.getmtime, reverse=True):
-            if total > _MAX_CACHE_BYTES:
+        homes = [
+            (home.stat().st_mtime, sum(size for _, size, _ in stamps([home])), home)
+            for home in cache.iterdir()
+        ]
+        for home in over_limit(homes, _MAX_CACHE_BYTES):
+            if home != keep:
                 shutil.rmtree(home)
-            else:
-                total += sum(file.stat().st_size for file in home.iterdir())

@@ -5,10 +5,21 @@ import importlib.metadata
 from bringup.backends.registry import BUILT_IN, COMPOSED, ENTRY_POINTS
 from bringup.backends.versions import installed_version
 from bringup.deployment.result import BackendInfo
+from bringup.frame.declaration import Command, job
+from bringup.frame.frame import Frame
 
 
-def list_backends() -> tuple[BackendInfo, ...]:
-    """Describe each built-in backend and each plug-in, without importing any."""
+@job(
+    (),
+    Command(
+        "Looking",
+        "deployment.report:print_backends",
+        ["backends"],
+        as_data="deployment.report:backends_as_data",
+    ),
+)
+def list_backends(frame: Frame) -> tuple[BackendInfo, ...]:
+    """List the backends, their versions, and how to install the rest."""
     found = []
     for name, entry in BUILT_IN.items():
         backend = entry.load()

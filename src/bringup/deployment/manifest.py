@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from bringup.backends.abilities import Details
 from bringup.backends.machines import Machine
 from bringup.errors import ArtifactError
@@ -117,27 +119,12 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def _parse(content: dict[str, Any]) -> Manifest:
-    pieces = [
-        StoredPiece(
-            **entry
-            | {"target": Machine(**entry["target"]), "builds": [Build(**one) for one in entry["builds"]]}
-        )
-        for entry in content["pieces"]
-    ]
-    names = [*content["files"], *(build.folder for piece in pieces for build in piece.builds)]
-    for name in [*names, *(piece.source for piece in pieces if piece.source)]:
+    manifest = msgspec.convert(content, Manifest)
+    names = [*manifest.files, *(build.folder for piece in manifest.pieces for build in piece.builds)]
+    for name in [*names, *(piece.source for piece in manifest.pieces if piece.source)]:
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise ValueError(f"{quote(name)} is outside the folder")
-    inputs, outputs = ([Port(**port) for port in content[side]] for side in ("inputs", "outputs"))
-    return Manifest(
-        content["bringup"],
-        content["model"],
-        content["backend"],
-        inputs,
-        outputs,
-        pieces,
-        dict(content["files"]),
-    )
+    return manifest
 
 
 def verify_files(folder: Path, manifest: Manifest) -> None:

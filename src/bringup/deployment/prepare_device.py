@@ -3,20 +3,25 @@
 from bringup.backends.abilities import RunsOnDevice
 from bringup.backends.registry import BUILT_IN, built_in_backends
 from bringup.deployment.devices.address import parse_device
-from bringup.deployment.devices.prepare import prepare_runtimes
 from bringup.deployment.result import PreparedDevice
 from bringup.errors import BackendError
+from bringup.frame.declaration import Command, job
+from bringup.frame.frame import Frame
+from bringup.frame.option import argument
 from bringup.workers.messages import Call
-from bringup.workers.workspace import Workspace
 
 _SECONDS = 3600  # Enough to download the wheels on a slow line.
 
 
-def prepare_device(device: str) -> PreparedDevice:
-    """Fetch into the user's cache the runtimes of the installed TVM and IREE, for the device's architecture.
+@job((), Command("Preparing", "deployment.report:print_device", ["device prepare qemu:aarch64"]))
+def prepare_device(frame: Frame, device: str = argument("DEVICE")) -> PreparedDevice:
+    """Fetch the runtimes that a device needs, and see that it answers.
 
-    An RPC server has its own runtime, so it is only leased once and released.
+    DEVICE is qemu:aarch64, ssh://[USER@]HOST[:PORT], rpc://HOST:PORT or tracker://HOST:PORT/KEY. An RPC
+    server has its own runtime, so it is only leased once and released.
     """
+    from bringup.deployment.devices.prepare import prepare_runtimes
+
     place = parse_device(device)
     runtimes = []
     notes = []
@@ -34,8 +39,8 @@ def prepare_device(device: str) -> PreparedDevice:
     if not runtimes:
         raise BackendError(f"{place.label} needs a backend to run, and {notes[0]}")
     # A worker does it, so that waits are bounded and Ctrl-C leaves neither pip nor ssh behind.
-    with Workspace() as workspace:
-        reply = workspace.start(None, limited=False).call(Call(prepare_runtimes, (place, runtimes)), _SECONDS)
+    pool = frame.workspace.start(None, limited=False)
+    reply = pool.call(Call(prepare_runtimes, (place, runtimes)), _SECONDS)
     if reply.failure:
         raise BackendError(f"{place.label} could not be prepared: {reply.failure.message}")
     machine, prepared = reply.results[0]

@@ -1,10 +1,12 @@
 """The results of `compile` and `device prepare` on a terminal."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from bringup.deployment.result import CompileResult, PreparedDevice, RunResult
+from bringup.deployment.result import BackendInfo, CompileResult, PreparedDevice, RunResult, SimulatedRun
 from bringup.report.console import Screen, short_path
 from bringup.report.models import print_values
+from bringup.report.simulation import print_simulation
 from bringup.results.models import ValueInfo
 from bringup.text import count, duration
 from bringup.values.arrays import flatten
@@ -38,6 +40,8 @@ def print_run(result: RunResult) -> None:
     screen.line(f"Ran {result.model} on {result.backend}{written}")
     print_values(screen, "Outputs", _arrays(result))
     Screen(stderr=True).notes(result.notes)
+    if isinstance(result, SimulatedRun):
+        print_simulation(screen, result.simulation)
 
 
 def run_summary(result: RunResult) -> dict[str, Any]:
@@ -50,3 +54,15 @@ def _arrays(result: RunResult) -> list[ValueInfo]:
         ValueInfo(name, "string" if array.dtype.kind == "U" else array.dtype.name, array.shape)
         for name, array in flatten(result.outputs).items()
     ]
+
+
+def backends_as_data(found: Sequence[BackendInfo]) -> dict[str, Any]:
+    return {"backends": found}
+
+
+def print_backends(found: Sequence[BackendInfo]) -> None:
+    rows = [
+        (one.name, one.version if one.installed else "not installed", one.install or ", ".join(one.options))
+        for one in found
+    ]
+    Screen().table(("backend", "version", "options, or how to install"), rows)

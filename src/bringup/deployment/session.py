@@ -15,17 +15,15 @@ import onnx_ir as ir
 from bringup.backends.abilities import Reports
 from bringup.backends.base import Backend
 from bringup.backends.registry import BackendSpec
-from bringup.comparison.conversion import verified
-from bringup.deployment.artifact import Artifact
 from bringup.deployment.interface import interface_of
 from bringup.deployment.manifest import is_artifact
 from bringup.deployment.variants import as_run
 from bringup.errors import InputError, RunError, UsageError
 from bringup.formats.opened import Opened
-from bringup.formats.registry import open_model
 from bringup.formats.sources import ModelSource
+from bringup.frame.frame import Frame
 from bringup.frame.options import Settings
-from bringup.frame.wiring import model_and_backend, open_backend, require_dialect
+from bringup.frame.wiring import artifact_backend, model_and_backend, open_backend, require_dialect
 from bringup.graph.bodies import with_value_exposed
 from bringup.graph.lookup import Index, ValueRef
 from bringup.graph.pieces import extract
@@ -43,36 +41,29 @@ from bringup.workers import calls
 from bringup.workers.messages import Call, Run, answer_of
 from bringup.workers.staging import ModelFiles
 from bringup.workers.steps import StepPlan, StepsRun
-from bringup.workers.workspace import Workspace
 
 
 class Runnable(NamedTuple):
+    frame: Frame
     opened: Opened
     backend: Backend
 
 
-def open_runnable(
-    model: ModelSource,
-    backend: BackendSpec | None,
-    device: str | None,
-    params: OneInput | None,
-    steps: int | None = None,
-) -> Runnable:
+def open_runnable(frame: Frame, model: ModelSource, backend: BackendSpec | None) -> Runnable:
     """Return a model and its backend. For an artifact, the model has only its inputs and outputs."""
+    settings = frame.settings
     if isinstance(model, str | os.PathLike) and is_artifact(folder := expanded(Path(model))):
-        artifact = Artifact(folder, device)
-        compiled = artifact.manifest.backend
-        if params is not None or backend not in (None, compiled, compiled.partition(":")[0]):
-            raise UsageError(
-                f"{folder} is compiled already, by {printable(compiled)}. Leave out -b and --params."
-            )
+        artifact = artifact_backend(folder, backend, settings.device)
+        if settings.params is not None:
+            raise UsageError(f"{folder} is compiled already. Leave out --params.")
         files = tuple(file for file in folder.rglob("*") if file.is_file())
-        return Runnable(Opened(interface_of(artifact.manifest), os.fspath(model), files, ()), artifact)
+        frame.reads(files)
+        return Runnable(frame, Opened(interface_of(artifact.manifest), os.fspath(model), files, ()), artifact)
     model, backend = model_and_backend(model, backend)
-    require_dialect(chosen := open_backend(backend, device), model)
-    opened = verified(open_model(model, params, chosen.takes, steps))
+    require_dialect(chosen := open_backend(backend, settings.device), model)
+    opened = frame.open_model(model, chosen.takes, steps=settings.steps)
     chosen.admit(opened.model)
-    return Runnable(opened, chosen)
+    return Runnable(frame, opened, chosen)
 
 
 class Session:
@@ -94,17 +85,29 @@ class Session:
         timeout: float | None = None,
         memory_limit: float | None = None,
     ) -> None:
-        self._timeout = Settings(timeout=timeout, memory_limit=memory_limit).timeout or math.inf
-        opened, resolved = (
-            model if isinstance(model, Runnable) else open_runnable(model, backend, device, params)
-        )
+        if isinstance(model, Runnable):
+            self._frame = model.frame
+        else:
+            settings = Settings(device=device, params=params, timeout=timeout, memory_limit=memory_limit)
+            self._frame = Frame(settings)
+        self._timeout = self._frame.settings.timeout or math.inf
+        try:
+            runnable = model if isinstance(model, Runnable) else open_runnable(self._frame, model, backend)
+            if isinstance(model, ir.Model) and outputs is not None:  # We have a copy, with the same names.
+                outputs = [name_of(value) for value in Index(model).values(outputs)]
+            self._start(runnable.opened, runnable.backend, outputs)
+        except BaseException:
+            self._frame.close()
+            raise
+
+    def _start(
+        self, opened: Opened, resolved: Backend, outputs: ValueRef | Iterable[ValueRef] | None
+    ) -> None:
         self._graph = opened.model.graph
         part = opened.model
         if outputs is not None:
             if not resolved.takes_parts:
                 raise UsageError("An artifact gives only its outputs. For other values, run the model.")
-            if isinstance(model, ir.Model):  # The session has its own copy, with the same names.
-                outputs = [name_of(value) for value in Index(model).values(outputs)]
             outputs = [outputs] if isinstance(outputs, ValueRef) else list(outputs)
             for name in (name for name in outputs if isinstance(name, str)):
                 is_outer = name in map(name_of, defined(part.graph))
@@ -125,13 +128,8 @@ class Session:
         self._queue = ThreadPoolExecutor(1, "bringup-session")
         self._closed = False
         self._has_report = resolved.can(Reports)
-        self._workspace = Workspace(memory_limit=memory_limit)
-        try:
-            self._pool = self._workspace.start(as_run(resolved, part))
-            self._path = ModelFiles(self._workspace.folder).write(part)
-        except BaseException:
-            self._workspace.close()
-            raise
+        self._pool = self._frame.workspace.start(as_run(resolved, part))
+        self._path = ModelFiles(self._frame.workspace.folder).write(part)
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -185,7 +183,7 @@ class Session:
         try:
             self._queue.shutdown()
         finally:
-            self._workspace.close()
+            self._frame.close()
 
     def __enter__(self) -> Self:
         return self

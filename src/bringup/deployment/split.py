@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from bringup.backends.abilities import WorkTaken
 from bringup.backends.base import Backend, Runner
 from bringup.backends.composite import Composite, host_among, parts_under_test
-from bringup.backends.reopening import opening_of
+from bringup.backends.reopening import opening_of, opening_of_split
 from bringup.errors import BackendError
 from bringup.text import count, listing, quote, suggest
 
@@ -78,14 +78,7 @@ class Split(Composite):
         )
 
     def opening(self, variable: str) -> list[str]:
-        names = {part: f"{variable}_{number}" for number, part in enumerate(self.parts)}
-
-        def written(places: Mapping[str, Backend]) -> str:
-            return "{" + ", ".join(f"{key!r}: {names[part]}" for key, part in places.items()) + "}"
-
-        lines = [line for part, name in names.items() for line in opening_of(part, name)]
-        arguments = f"{names[self.host]}, nodes={written(self.nodes)}, regions={written(self.regions)}"
-        return [*lines, f"{variable} = bringup.split_backend({arguments})"]
+        return opening_of_split(variable, self.host, self.nodes, self.regions, opening_of)
 
     @property
     def label(self) -> str:

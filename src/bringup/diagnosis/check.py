@@ -1,51 +1,67 @@
 """`check`: does a backend agree with the reference?"""
 
+from __future__ import annotations
+
 import os
 from functools import partial
 from pathlib import Path
-from typing import Unpack
 
 from bringup.backends.abilities import Reports
 from bringup.backends.registry import BackendSpec
 from bringup.diagnosis.result import CheckResult
 from bringup.formats.sources import ModelSource
-from bringup.frame.options import Options, Settings
-from bringup.frame.startup import start_job
-from bringup.frame.wiring import artifact_backend
+from bringup.frame.declaration import Command, job
+from bringup.frame.frame import Frame
+from bringup.frame.option import argument, option
+from bringup.frame.options import (
+    JUDGING,
+    backend_option,
+)
+from bringup.frame.wiring import (
+    artifact_backend,
+    reference_for,
+)
+from bringup.output import expanded
 from bringup.workers import calls
 from bringup.workers.threads import in_background
 
 
+@job(
+    JUDGING,
+    Command("Checking", "diagnosis.report:print_check", ["check model.onnx -b tvm --inputs sample.npz"]),
+)
 def check(
-    model: ModelSource,
-    backend: BackendSpec | None = None,
+    frame: Frame,
+    model: ModelSource = argument(),
+    backend: BackendSpec | None = backend_option(),
     *,
-    artifact: str | os.PathLike[str] | None = None,
-    **options: Unpack[Options],
+    artifact: str | os.PathLike[str] | None = option(
+        "--artifact", "DIR", "Check what bringup compile wrote, in place of a backend."
+    ),
 ) -> CheckResult:
-    """Compile a model, run it on every sample, and compare its outputs with the reference's.
+    """Say whether a backend agrees with the reference.
 
-    The backend is `ort` by default, or for a repaired folder its own.
-    With `artifact`, what `compile` wrote is run in place of `backend`.
-    Raises BringupError on bad input, and UndecidedError if `budget` runs out.
+    A repaired folder names its own backend.
     """
-    if artifact is not None:
-        backend = artifact_backend(Path(artifact), options.pop("device", None))
-    with start_job(model, backend, Settings(**options)) as job:
-        model_check = job.prepare()
-        case = model_check.samples[0].case
-        report = partial(model_check.actual.runner.call, calls.report, case.model, case.feeds)
-        simulation = in_background(report) if job.backend.can(Reports) else None
-        comparison = model_check.run()
-        overflow = model_check.overflow(comparison, job.backend.rounding)
-        return CheckResult(
-            comparison.verdict,
-            *job.labels,
-            samples=comparison.results,
-            compile_seconds=comparison.compile_seconds,
-            run_seconds=comparison.run_seconds,
-            simulation=simulation.result() if simulation else None,
-            metrics=comparison.metrics,
-            overflow=overflow,
-            **job.caveats(comparison, filter(None, [comparison.doubt])),
-        )
+    if artifact is None:
+        context = frame.start(model, backend)
+    else:
+        compiled = artifact_backend(Path(artifact), backend, frame.settings.device)
+        workers = frame.start_workers(compiled, reference_for(compiled, model, frame.settings.reference))
+        context = frame.context(expanded(model), workers)
+    model_check = context.prepare()
+    case = model_check.samples[0].case
+    report = partial(model_check.actual.runner.call, calls.report, case.model, case.feeds)
+    simulation = in_background(report) if context.backend.can(Reports) else None
+    comparison = model_check.run()
+    return CheckResult(
+        comparison.verdict,
+        *context.labels,
+        samples=comparison.results,
+        compile_seconds=comparison.compile_seconds,
+        run_seconds=comparison.run_seconds,
+        simulation=simulation.result() if simulation else None,
+        metrics=comparison.metrics,
+        overflow=model_check.overflow(comparison, context.backend.rounding),
+        **context.caveats(comparison, filter(None, [comparison.doubt])),
+    )

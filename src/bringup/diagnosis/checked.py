@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from bringup.backends.pytorch import Fx, require_dynamo
-from bringup.diagnosis.job import diagnose
+from bringup.diagnosis.job import TEMPLATE, diagnose
 from bringup.diagnosis.result import Diagnosis
 from bringup.errors import BringupError
+from bringup.output_folder import OutputFolder
 from bringup.report.json import write_report
 from bringup.text import listing, printable
 from bringup.values.compare import Tolerance
@@ -86,7 +87,7 @@ class Checked:
         if result.verdict == "pass":
             doubt = f"It disagreed inside torch.compile, and agrees in a fresh process. ({seen})"
             result = replace(result, verdict="undecided", doubts=(doubt,))
-            write_report(folder, result, "diagnosis/report")
+            write_report(OutputFolder(folder), result, TEMPLATE)
         self.diagnoses.append(result)
         found = [f"{listing(fault.ops)} at {fault.source or listing(fault.nodes)}" for fault in result.faults]
         what = listing(found) or next(iter(result.doubts), result.verdict)

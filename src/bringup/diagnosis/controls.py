@@ -10,6 +10,7 @@ from bringup.comparison.outputs import failure_of_run
 from bringup.comparison.recording import Recording
 from bringup.comparison.runner import RunOptions
 from bringup.errors import UndecidedError
+from bringup.formats.dialect import Dialect
 from bringup.search.failure import Failure, is_fault
 from bringup.values.arrays import Array
 from bringup.values.case import Case, named
@@ -18,16 +19,17 @@ _OPERATORS = {"Mul": 2, "Add": 2, "Sub": 2, "Relu": 1, "Identity": 1}  # With th
 _LOW_PRECISION = (2.0**-10, 2.0**-7)  # The steps of float16 and bfloat16.
 
 
-def _controls(oracle: Oracle) -> Iterator[tuple[str, Case]]:
+def control_case(dialect: Dialect, operator: str) -> Case:
+    """Return a model of one node. Its values all differ, since a backend may misread numpy's strides."""
     a, b = np.random.default_rng(0).uniform(1, 2, (2, 8, 8)).astype(np.float32)
     b = -b / 3
     answers = {"Mul": a * b, "Add": a + b, "Sub": a - b, "Relu": a, "Identity": a}
-    for operator, count in _OPERATORS.items():
-        feeds = {"a": a, "b": b} if count == 2 else {"a": a}
-        yield (
-            operator,
-            Case(oracle.graph.dialect.control({"y": operator}, feeds), feeds, {"y": answers[operator]}),
-        )
+    feeds = {"a": a, "b": b} if _OPERATORS[operator] == 2 else {"a": a}
+    return Case(dialect.control({"y": operator}, feeds), feeds, {"y": answers[operator]})
+
+
+def _controls(oracle: Oracle) -> Iterator[tuple[str, Case]]:
+    return ((operator, control_case(oracle.graph.dialect, operator)) for operator in _OPERATORS)
 
 
 def calibrate(oracle: Oracle) -> float:

@@ -1,7 +1,7 @@
 """Searching a model that fails: on every failing sample, and in each way of cutting it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import filterfalse
 
@@ -21,7 +21,7 @@ from bringup.comparison.samples import Sample, with_nan
 from bringup.diagnosis.controls import calibrate, types_at_cuts
 from bringup.diagnosis.drift import trace
 from bringup.diagnosis.findings import Findings
-from bringup.diagnosis.handler import FaultHandler
+from bringup.diagnosis.handler import FaultHandler, IsKnown
 from bringup.diagnosis.inside import inner_cases
 from bringup.diagnosis.prober import CutProber
 from bringup.diagnosis.program import GraphProgram
@@ -37,6 +37,7 @@ from bringup.search.faults import FaultSearch
 from bringup.search.locate import Located
 from bringup.search.program import Nodes
 from bringup.text import listing, without_paths
+from bringup.values.case import Case
 from bringup.workers.cache import Cache, digest_of_parts, probe_folder
 from bringup.workers.system import processor
 
@@ -47,19 +48,35 @@ _SWAMPED = (
 )
 
 
+@dataclass
+class Calibration:
+    """What trivial models have shown of a backend, so that no later search of the job tries them again."""
+
+    is_done: bool
+    types: dict[ir.DataType, bool] | None = None  # See `types_at_cuts`.
+
+
 class Diagnoser:
     def __init__(
-        self, oracle: Oracle, reproducers: Reproducers, on_progress: Callable[[Progress], None]
+        self,
+        oracle: Oracle,
+        reproducers: Reproducers,
+        on_progress: Callable[[Progress], None],
+        findings: Findings | None = None,
+        *,
+        is_known: IsKnown | None = None,
+        calibration: Calibration | None = None,
     ) -> None:
-        self.findings = Findings()
+        self.findings = findings or Findings()
+        self._is_known = is_known
+        self._deferred: frozenset[str] = frozenset()  # Of the current call of `explain`.
         self.recording: Recording | None = None  # Of the last sample that was searched.
         self.inner_recordings: dict[str, Recording] = {}  # Of the bodies that were searched, by their nodes.
         self.oracle = replace(oracle, before_probe=self.report_progress)
         self._reproducers = reproducers
         self._on_progress = on_progress
         self.removed: Nodes = frozenset()  # What the faults so far have taken out of the search.
-        self._is_calibrated = oracle.backend.is_calibrated
-        self._types: dict[ir.DataType, bool] | None = None  # See `types_at_cuts`.
+        self._calibration = calibration or Calibration(oracle.backend.is_calibrated)
 
     @property
     def probes(self) -> int:
@@ -70,8 +87,19 @@ class Diagnoser:
         cache = self.oracle.settings.cache
         return cache.hits if cache else 0
 
-    def explain(self, failing: Sequence[Outcome], *, use_cache: bool, is_last: bool = True) -> None:
-        """Search the model on each sample that it fails on. If this `is_last`, to find nothing is a doubt."""
+    def explain(
+        self,
+        failing: Sequence[Outcome],
+        *,
+        use_cache: bool,
+        is_last: bool = True,
+        deferred: frozenset[str] = frozenset(),
+    ) -> None:
+        """Search the model on each sample that it fails on. If this `is_last`, to find nothing is a doubt.
+
+        `deferred` are nodes that a later search will judge, and this one must not blame.
+        """
+        self._deferred = deferred
         findings = self.findings
         cache = _open_cache(self.oracle, failing) if use_cache else None
         self.oracle = self.oracle.using(cache=cache)
@@ -85,6 +113,7 @@ class Diagnoser:
                 seen = without_paths(left[0].message)
                 findings.doubts.append(f"The model fails as a whole, but no part of it does. ({seen})")
         finally:
+            self._deferred = frozenset()
             if cache and (findings.doubts or any(fault.flaky for fault in findings.faults.values())):
                 cache.forget()  # Another run of an unsteady search may end better, so it is not replayed.
             if cache:
@@ -119,25 +148,43 @@ class Diagnoser:
 
     def handler_for(self, program: GraphProgram) -> FaultHandler:
         prober = CutProber(program, self.oracle)
-        return FaultHandler(prober, self.findings, self._reproducers, self.removed, self._search_inside)
+        return FaultHandler(
+            prober,
+            self.findings,
+            self._reproducers,
+            self.removed,
+            self._search_inside,
+            self._is_known,
+            self._deferred,
+        )
 
-    def apart(self, runner: BackendRunner, before_publishing: Callable[[], None]) -> "Diagnoser":
+    def apart(
+        self,
+        runner: BackendRunner,
+        sample: Sample,
+        before_probe: Callable[[], None],
+        before_publishing: Callable[[], None],
+    ) -> "Diagnoser":
         """Return a diagnoser for another thread. Its findings count only if this one adopts them."""
 
         def make_room() -> None:
             before_publishing()
             self._reproducers.make_room()
 
-        reproducers = replace(self._reproducers, make_room=make_room)
-        other = Diagnoser(replace(self.oracle, runner=runner), reproducers, lambda _: None)
-        other.findings.is_known_elsewhere = self.findings.is_known_elsewhere
-        return other
+        return Diagnoser(
+            replace(self.oracle, runner=runner),
+            replace(self._reproducers, make_room=make_room),
+            lambda _: before_probe(),
+            Findings(sample=sample.label, step=sample.step),
+            is_known=self._is_known,
+        )
 
-    def adopt(self, other: "Diagnoser") -> None:
-        self.findings.faults |= other.findings.faults
+    def adopt(self, other: "Diagnoser", removed: Nodes) -> None:
+        """`removed` are the nodes of the other's faults."""
+        self.findings.adopt(other.findings)
         self.inner_recordings |= other.inner_recordings
-        self.removed |= other.removed
-        self.oracle.runner.probes += other.probes
+        self.removed |= removed
+        self.oracle.runner.count_probes(other.probes)
 
     def save_unfinished(self) -> Unfinished | None:
         """Write out the smallest failing part that was reached, if any."""
@@ -163,9 +210,9 @@ class Diagnoser:
         return f"{again}. No probe was cached, so it starts again."
 
     def calibrate(self) -> None:
-        if self._is_calibrated:
+        if self._calibration.is_done:
             return
-        self._is_calibrated = True
+        self._calibration.is_done = True
         if (rounding := calibrate(self.oracle)) > self.oracle.settings.rounding:
             self.oracle = self.oracle.using(rounding=rounding)
             self.findings.notes.append(
@@ -174,15 +221,17 @@ class Diagnoser:
 
     def _fitted_to_backend(self, recording: Recording) -> Recording:
         """A cut makes inputs and outputs of inner values, whose types a backend's harness may not expect."""
-        if self._types is None:
-            self._types = {} if self.oracle.backend.is_calibrated else types_at_cuts(self.oracle, recording)
-        if not self._types:
+        if self._calibration.types is None:
+            is_trusted = self.oracle.backend.is_calibrated
+            self._calibration.types = {} if is_trusted else types_at_cuts(self.oracle, recording)
+        types = self._calibration.types
+        if not types:
             return recording
-        names = listing(dtype.numpy().name for dtype in self._types)
+        names = listing(dtype.numpy().name for dtype in types)
         self.findings.notes.append(f"The backend fails on any input or output of {names}, so cuts have none.")
-        cast = frozenset(dtype for dtype, can in self._types.items() if can)
+        cast = frozenset(dtype for dtype, can in types.items() if can)
         graph = recording.graph
-        graph = GraphAnalysis(graph.model, graph.dialect, self._types.keys() - cast)
+        graph = GraphAnalysis(graph.model, graph.dialect, types.keys() - cast)
         return replace(recording, graph=graph, cast_at_cuts=cast)
 
     def _explain_sample(self, outcome: Outcome) -> None:
@@ -247,8 +296,7 @@ class Diagnoser:
     def _search_inside(self, suspect: Suspect) -> bool:
         """Search the first run of a body that fails by itself, and say whether that found a fault."""
         oracle = suspect.prober.oracle
-        findings = self.findings
-        if len(suspect.nodes) > 1 or not oracle.graph.dialect.can_cast:
+        if len(suspect.nodes) > 1 or not oracle.graph.dialect.has_bodies:
             return False
         outer = suspect.case or suspect.prober.program.cut([suspect.nodes])
         for case in inner_cases(oracle.reference, outer, is_error=not suspect.failure.is_silent):
@@ -257,26 +305,33 @@ class Diagnoser:
             failure = None if graph.random else within.judge(case, reuse=True)
             if failure is None or not suspect.failure.matches(failure):
                 continue
-            inner = Diagnoser(within, self._reproducers, self._on_progress)
-            inner.findings = findings
-            inner._types = self._types
-            inner._is_calibrated = True
-            inner.inner_recordings = self.inner_recordings
-            doubts = len(findings.doubts)
-            inner._explain_sample(Outcome(Sample(findings.sample, case, step=findings.step), case, failure))
-            assert inner.recording is not None
-            self.inner_recordings.update(dict.fromkeys(map(name_of, graph.nodes), inner.recording))
-            named = {
-                name
-                for fault in findings.faults.values()
-                for place in (fault.nodes, *fault.also_at)
-                for name in place
-            }
-            if any(name.startswith(f"{name_of(operations(outer.model.graph)[0])}/") for name in named):
-                return True
-            del findings.doubts[doubts:]  # The outer node is blamed whole, so nothing is left in doubt.
-            break
+            inner = self._search_body(within, case, failure)
+            inside = f"{name_of(operations(outer.model.graph)[0])}/"
+            places = (place for fault in inner.faults.values() for place in (fault.nodes, *fault.also_at))
+            is_found = any(name.startswith(inside) for place in places for name in place)
+            if is_found:  # Otherwise the outer node is blamed whole, which leaves nothing in doubt.
+                self.findings.doubts += inner.doubts
+            return is_found
         return False
+
+    def _search_body(self, oracle: Oracle, case: Case, failure: Failure) -> Findings:
+        found = self.findings.for_another_search()
+        inner = Diagnoser(
+            oracle,
+            self._reproducers,
+            self._on_progress,
+            found,
+            is_known=self._is_known,
+            calibration=self._calibration,
+        )
+        try:
+            inner._explain_sample(Outcome(Sample(found.sample, case, step=found.step), case, failure))
+        finally:  # If the budget ends here, what was found by then still counts.
+            self.findings.adopt(found)
+        assert inner.recording is not None
+        self.inner_recordings |= inner.inner_recordings
+        self.inner_recordings |= dict.fromkeys(map(name_of, oracle.graph.nodes), inner.recording)
+        return found
 
     def _trace_drift(self, program: GraphProgram, outcome: Outcome) -> None:
         findings = self.findings

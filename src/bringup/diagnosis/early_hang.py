@@ -32,27 +32,27 @@ class EarlyHang:
     def __init__(self, diagnoser: Diagnoser, check: ModelCheck) -> None:
         self._diagnoser = diagnoser
         self._check = check
-        self._whole_patience = AdjustableTimeout()
-        self._own_patience = AdjustableTimeout()
+        self._whole_timeout = AdjustableTimeout()
+        self._own_timeout = AdjustableTimeout()
         self._whole_hangs = Future[bool]()
-        self._found = Future[Diagnoser | None]()
+        self._found = Future[tuple[Diagnoser, Nodes] | None]()
         self._has_begun = threading.Event()
 
     def check_whole(self) -> Comparison:
         """Make the first check. If the model hangs, the diagnoser gets what `search` finds."""
-        runner = self._diagnoser.oracle.runner
+        actual = self._check.actual
+        limited = replace(actual, options=replace(actual.options, timeout=self._whole_timeout))
         hangs = False
-        runner.patience = self._whole_patience
         try:
-            comparison = self._check.run()
+            comparison = replace(self._check, actual=limited).run()
             hangs = (first := comparison.outcomes[0].failure) is not None and first.kind == "hang"
         finally:
-            runner.patience = None
             self._whole_hangs.set_result(hangs)
-            self._own_patience.seconds = math.inf if hangs else 0
+            if not hangs:
+                self._own_timeout.lower_to(0)
         if hangs and self._has_begun.is_set() and (found := self._found.result()):
-            self._diagnoser.adopt(found)
-        elif comparison.fails and self._whole_patience.seconds < math.inf:  # Its limit was cut for nothing.
+            self._diagnoser.adopt(*found)
+        elif comparison.fails and self._whole_timeout.seconds < math.inf:  # Its limit was cut for nothing.
             return self._check.run()
         return comparison
 
@@ -68,12 +68,10 @@ class EarlyHang:
         finally:
             self._found.set_result(found)
 
-    def _search(self, program: GraphProgram) -> Diagnoser | None:
-        runner = self._diagnoser.oracle.runner.apart()
-        runner.patience = self._own_patience
-        early = self._diagnoser.apart(runner, self._stop_unless_it_hangs)
-        early.oracle = replace(early.oracle, before_probe=self._stop_if_it_ended)
-        early.findings.sample, early.findings.step = (sample := self._check.samples[0]).label, sample.step
+    def _search(self, program: GraphProgram) -> tuple[Diagnoser, Nodes] | None:
+        runner = self._diagnoser.oracle.runner.apart(self._own_timeout)
+        sample = self._check.samples[0]
+        early = self._diagnoser.apart(runner, sample, self._stop_if_it_ended, self._stop_unless_it_hangs)
         handler = early.handler_for(program)
         rest = program.rest(frozenset())
         for alone in _suspects(program, rest):
@@ -84,8 +82,8 @@ class EarlyHang:
                 self._diagnoser.findings.begin("Proving a hang")
                 self._diagnoser.report_progress()
                 in_background(lambda: self._shorten_whole(program, alone))  # noqa: B023
-                early.removed = handler.handle(Located(alone, failure), rest)
-                return early if early.findings.faults else None
+                removed = handler.handle(Located(alone, failure), rest)
+                return (early, removed) if early.findings.faults else None
         return None
 
     def _shorten_whole(self, program: GraphProgram, alone: Nodes) -> None:
@@ -96,7 +94,7 @@ class EarlyHang:
         reply = oracle.prefetch(program.cut([rest]))() if rest else None
         if reply and reply.failure is None and not self._whole_hangs.done():
             allowed = _REST_FACTOR * reply.seconds * len(self._check.samples)
-            self._whole_patience.seconds = oracle.time_limit(case) + allowed
+            self._whole_timeout.lower_to(oracle.time_limit(case) + allowed)
 
     def _stop_if_it_ended(self) -> None:
         if self._whole_hangs.done():

@@ -1,6 +1,8 @@
 """What a diagnosis has found so far. It is a valid result at any moment, so a search can be stopped."""
 
-from collections.abc import Callable, Hashable, Sequence
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -8,6 +10,7 @@ from bringup.comparison.outcomes import Comparison
 from bringup.diagnosis.program import GraphProgram
 from bringup.diagnosis.result import Drift, Fault
 from bringup.results.samples import Overflow
+from bringup.results.verdict import Verdict
 from bringup.search.failure import Failure
 from bringup.search.program import Nodes
 from bringup.text import listing, quote, without_paths
@@ -33,23 +36,32 @@ class Findings:
     best: BestSoFar | None = None
     unpinned: BestSoFar | None = None  # A failure that no few nodes account for.
     activity: str = "Checking"
-    deferred: frozenset[str] = (
-        frozenset()
-    )  # Nodes that a later search will judge, and this one must not blame.
     drifting: set[str] = field(default_factory=set)  # Nodes whose errors were seen only to add up.
     sample: str = ""  # The label of the one that is being searched.
     step: int | None = None  # Its step.
     first_check: Comparison | None = None
     overflow: Overflow | None = None
-    # From a failure and its operators: whether another diagnosis has reported it, so that this one need not.
-    is_known_elsewhere: Callable[[Failure, Sequence[str]], bool] | None = None
 
-    def verdict(self, finished: bool) -> Literal["pass", "fault", "drift", "undecided"]:
-        if self.faults:
-            return "fault"
-        if not finished or self.doubts or self.first_check is None:
-            return "undecided"
-        return "drift" if self.first_check.fails else "pass"
+    def verdict(self, why_stopped: str) -> Literal["pass", "fault", "drift", "undecided"]:
+        """Drift is what is left of a failure once all of it was searched, so any doubt stands in its way."""
+        first = self.first_check.judgement if self.first_check else Verdict()
+        doubts = list(filter(None, [*self.doubts, why_stopped]))
+        whole = replace(first, fails=bool(self.faults) or (first.fails and not doubts)).doubting(*doubts)
+        failed: Literal["fault", "drift"] = "fault" if self.faults else "drift"
+        return whole.word("pass", failed)
+
+    def for_another_search(self) -> Findings:
+        """Return findings that know these faults. What is added to them counts here once it is adopted."""
+        return Findings(dict(self.faults), sample=self.sample, step=self.step, overflow=self.overflow)
+
+    def adopt(self, other: Findings) -> None:
+        """Take all over but the doubts, which the caller may have a better answer to."""
+        self.faults |= other.faults
+        self.notes += other.notes
+        self.drifting |= other.drifting
+        self.drift = self.drift or other.drift
+        self.best = other.best or self.best
+        self.unpinned = other.unpinned or self.unpinned
 
     def begin(self, activity: str, sample: str | None = None) -> None:
         self.activity = activity

@@ -1,6 +1,6 @@
 """Deciding what each located failure is: a new fault, a known one, drift, or nothing that can be blamed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,9 @@ from bringup.search.failure import Failure, is_fault
 from bringup.search.locate import MAX_CULPRITS, Located
 from bringup.search.program import Nodes
 
+# From a failure and its operators: whether another diagnosis has reported it, so that this one need not.
+IsKnown = Callable[[Failure, Sequence[str]], bool]
+
 
 class FaultHandler:
     """The search's `FailureHandler`. What it learns of the backend goes into the `prober` to go on with."""
@@ -27,8 +30,15 @@ class FaultHandler:
         reproducers: Reproducers,
         removed: Nodes,
         search_inside: Callable[[Suspect], bool],
+        is_known: IsKnown | None = None,
+        deferred: frozenset[str] = frozenset(),
     ) -> None:
-        """`search_inside` looks in a suspect's bodies, and says whether it found the fault there."""
+        """`search_inside` looks in a suspect's bodies, and says whether it found the fault there.
+
+        `deferred` are nodes that a later search will judge, and this one must not blame.
+        """
+        self._is_known = is_known
+        self._deferred = deferred
         self.prober = prober
         self._search_inside = search_inside
         self.saw_drift = False
@@ -52,9 +62,7 @@ class FaultHandler:
     def _minimal(self, found: Located, rest: Nodes) -> Nodes:
         findings = self._findings
         program = self.prober.program
-        if findings.is_known_elsewhere and findings.is_known_elsewhere(
-            found.failure, program.ops(found.nodes)
-        ):
+        if self._is_known and self._is_known(found.failure, program.ops(found.nodes)):
             return found.nodes
         result = vet(
             Suspect(
@@ -64,7 +72,7 @@ class FaultHandler:
         suspect = result.suspect if isinstance(result, Dismissed) else result
         # Where one fault is flaky, others may be.
         self.prober = self.prober.using(attempts=suspect.prober.oracle.settings.attempts)
-        if isinstance(result, Suspect) and not findings.deferred.isdisjoint(program.names(suspect.nodes)):
+        if isinstance(result, Suspect) and not self._deferred.isdisjoint(program.names(suspect.nodes)):
             return suspect.nodes
         # Two Ifs are alike from outside, whatever their faults, so a known one is looked into as well.
         if (isinstance(result, Suspect) or result.reason == "known") and self._search_inside(suspect):
@@ -124,7 +132,11 @@ class FaultHandler:
         """A flaky backend may fail on a second run by chance, so this must hold several times over."""
         oracle = self.prober.oracle.using(cache=None)
         case = self.prober.program.cut([found.nodes])
-        if oracle.settings.runs_twice or found.failure.kind == "hang" or not oracle.graph.dialect.can_cast:
+        if (
+            oracle.settings.runs_twice
+            or found.failure.kind == "hang"
+            or not oracle.graph.dialect.can_run_twice
+        ):
             return False
         return all(
             found.failure.matches(oracle.using(runs_twice=True).judge_once(case))

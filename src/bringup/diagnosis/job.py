@@ -3,116 +3,97 @@
 from __future__ import annotations
 
 import os
-import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING
 
 from bringup.backends.registry import BackendSpec
 from bringup.diagnosis.result import Diagnosis
-from bringup.errors import OutOfTimeError, UndecidedError
 from bringup.formats.sources import ModelSource
-from bringup.frame.options import Options, Settings
-from bringup.frame.startup import start_job
-from bringup.output import OutputFolder
+from bringup.frame.declaration import Command, job
+from bringup.frame.frame import Frame
+from bringup.frame.option import argument
+from bringup.frame.options import (
+    JUDGING,
+    backend_option,
+    folder_option,
+)
 from bringup.report.html import load_page
-from bringup.report.json import claim_report, write_report
-from bringup.results.samples import Progress
 from bringup.workers.threads import in_background
 
 if TYPE_CHECKING:
+    from bringup.diagnosis.handler import IsKnown
+    from bringup.diagnosis.reproducer import Reproducers
     from bringup.frame.context import JobContext
-    from bringup.search.failure import Failure
+    from bringup.workers.timing import Repeats
+
+TEMPLATE = "diagnosis/report"
 
 
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C ended a diagnosis. `result` is what had been found, and is on disk too."""
-
-    def __init__(self, result: Diagnosis) -> None:
-        super().__init__()
-        self.result = result
-
-
+@job(
+    (*JUDGING, "cache", "on_progress"),
+    Command("Loading", "diagnosis.report:print_diagnosis", ["diagnose model.onnx -b iree -o out"]),
+)
 def diagnose(
-    model: ModelSource,
-    backend: BackendSpec | None = None,
-    output: str | os.PathLike[str] = "bringup-out",
-    *,
-    on_progress: Callable[[Progress], None] | None = None,
-    **options: Unpack[Options],
+    frame: Frame,
+    model: ModelSource = argument(),
+    backend: BackendSpec | None = backend_option(),
+    output: str | os.PathLike[str] = folder_option("reproducers and the report"),
 ) -> Diagnosis:
-    """Find every fault that a backend has on a model, and write a reproducer for each under `output`.
+    """Find every faulty node, and write a reproducer for each fault."""
+    context = frame.start(model, backend)
+    from bringup.diagnosis.reproducer import Reproducers, claim_reproducers
 
-    Raises BringupError on bad input, and Interrupted, a KeyboardInterrupt, on Ctrl-C.
-    """
-    started = time.monotonic()
-    with start_job(model, backend, Settings(**options)) as job:
-        return diagnose_job(job, output, started, on_progress, use_cache=options.get("cache", True))
-
-
-def diagnose_job(
-    job: JobContext,
-    output: str | os.PathLike[str],
-    started: float,
-    on_progress: Callable[[Progress], None] | None = None,
-    *,
-    use_cache: bool,
-    is_known: Callable[[Failure, Sequence[str]], bool] | None = None,
-    writes_report: bool = True,
-) -> Diagnosis:
-    """Nodes for whose failure and operators `is_known` holds are cut out, with no proof and no report."""
+    folder = frame.output_folder(output, claim_reproducers)
 
     def load_page_early() -> None:
-        if writes_report:
-            in_background(partial(load_page, "diagnosis/report"))
+        in_background(partial(load_page, TEMPLATE))
 
-    with ExitStack() as stack:
-        from bringup.diagnosis.diagnoser import Diagnoser
-        from bringup.diagnosis.findings import Findings
-        from bringup.diagnosis.reproducer import Reproducers, claim_reproducers
-        from bringup.diagnosis.start import check_and_explain
+    result = diagnose_context(frame, context, Reproducers(folder.path, folder.clear, load_page_early))
+    return frame.publish(folder, result, TEMPLATE)
 
-        folder = stack.enter_context(OutputFolder(output, job.files).held())
-        claim_report(folder)
-        claim_reproducers(folder)
-        diagnoser: Diagnoser | None = None
-        stop: BaseException | None = None
-        try:
-            check = job.prepare()
-            reproducers = Reproducers(folder.path, folder.clear, load_page_early)
-            diagnoser = Diagnoser(job.oracle(check), reproducers, on_progress or (lambda _: None))
-            diagnoser.findings.is_known_elsewhere = is_known
-            check_and_explain(diagnoser, check, use_cache=use_cache)
-        except (UndecidedError, KeyboardInterrupt) as error:
-            stop = error
-        finished = not isinstance(stop, OutOfTimeError | KeyboardInterrupt)
-        findings = diagnoser.findings if diagnoser else Findings()
-        if stop and finished:
-            findings.doubts.append(str(stop))
-        unfinished = diagnoser.save_unfinished() if diagnoser else None
-        if diagnoser and not finished:
-            findings.notes.insert(0, diagnoser.how_to_resume(unfinished))
-        result = Diagnosis(
-            findings.verdict(finished),
-            *job.labels,
-            faults=tuple(findings.faults.values()),
-            drift=findings.drift,
-            finished=finished,
-            unfinished=unfinished,
-            doubts=tuple(dict.fromkeys(findings.doubts)),
-            probes=diagnoser.probes if diagnoser else 0,
-            seconds=time.monotonic() - started,
-            cached_probes=diagnoser.cached_probes if diagnoser else 0,
-            samples=findings.first_check.results if findings.first_check else (),
-            metrics=findings.first_check.metrics if findings.first_check else {},
-            overflow=findings.overflow,
-            timing=findings.first_check.timing if findings.first_check else None,
-            **job.caveats(findings.first_check, findings.notes),
-        )
-        if writes_report:
-            write_report(folder.path, result, "diagnosis/report")
-        folder.clear()
-    if isinstance(stop, KeyboardInterrupt):
-        raise Interrupted(result) from None
-    return result
+
+def diagnose_context(
+    frame: Frame,
+    context: JobContext,
+    reproducers: Reproducers,
+    *,
+    is_known: IsKnown | None = None,
+    repeats: Repeats | None = None,
+) -> Diagnosis:
+    """Nodes for whose failure and operators `is_known` holds are cut out, with no proof and no report.
+
+    With `repeats`, the first check times the backend too.
+    """
+    from bringup.diagnosis.diagnoser import Diagnoser
+    from bringup.diagnosis.findings import Findings
+    from bringup.diagnosis.start import check_and_explain
+
+    findings = Findings()
+    diagnoser = None
+    with frame.stoppable():
+        check = context.prepare(repeats)
+        diagnoser = Diagnoser(context.oracle(check), reproducers, frame.progress, findings, is_known=is_known)
+        check_and_explain(diagnoser, check, use_cache=frame.settings.cache)
+    if frame.stop and frame.finished:
+        findings.doubts.append(frame.why_stopped)
+    unfinished = diagnoser.save_unfinished() if diagnoser else None
+    if diagnoser and not frame.finished:
+        findings.notes.insert(0, diagnoser.how_to_resume(unfinished))
+    first = findings.first_check
+    return Diagnosis(
+        findings.verdict(frame.why_stopped),
+        *context.labels,
+        faults=tuple(findings.faults.values()),
+        drift=findings.drift,
+        finished=frame.finished,
+        unfinished=unfinished,
+        doubts=tuple(dict.fromkeys(findings.doubts)),
+        probes=diagnoser.probes if diagnoser else 0,
+        seconds=frame.seconds,
+        cached_probes=diagnoser.cached_probes if diagnoser else 0,
+        samples=first.results if first else (),
+        metrics=first.metrics if first else {},
+        overflow=findings.overflow,
+        timing=first.timing if first else None,
+        **context.caveats(first, findings.notes),
+    )

@@ -1,6 +1,6 @@
 """Reproducer folders. Each is written whole or not at all."""
 
-import json
+import os
 import re
 import shutil
 import tempfile
@@ -14,19 +14,19 @@ import onnx_ir as ir
 from bringup.backends.base import NO_TELEMETRY
 from bringup.comparison.oracle import Oracle
 from bringup.diagnosis.issue import issue_text
+from bringup.diagnosis.manifest import FORMAT, unedited_files, write_manifest
 from bringup.diagnosis.short_names import Written
 from bringup.formats.dialect import REFERENCE_SCRIPT, ScriptPlan
 from bringup.graph.copy import copy_model
 from bringup.graph.walk import defined, graphs_of, name_of, operations
-from bringup.output import REPRODUCER_DRAFT, OutputFolder, atomic_write, file_digest, write_text
+from bringup.output import REPRODUCER_DRAFT, atomic_write, write_text
+from bringup.output_folder import OutputFolder
 from bringup.search.failure import Failure
 from bringup.text import without_paths
 from bringup.values.case import Case
 from bringup.values.npz import write_npz
 from bringup.workers.messages import OUT_OF_MEMORY
 
-FORMAT = 1
-MANIFEST = "fault.json"
 UNFINISHED = "unfinished"
 SLOW = "slow"
 FLAKY_RUNS = 50
@@ -69,9 +69,7 @@ class ReproducerDraft:
         original = {short: name for name, short in self.short.items()}
         nodes = [name_of(node) for node in operations(self.case.model.graph) if node.name]
         self.make_room()
-        target = self.home / name
-        while target.exists():  # It holds files of the user's.
-            target = target.with_name(target.name + "_")
+        target = free_place(self.home / name)
         manifest = {
             "format": FORMAT,
             "finished": name != UNFINISHED,
@@ -80,10 +78,9 @@ class ReproducerDraft:
             "nodes": [original.get(node, node) for node in nodes],
             "original_names": original,
             "folder": target.name,
-            "files": (files := sorted(path.name for path in self.folder.iterdir() if path.is_file())),
-            "sha256": {name: file_digest(self.folder / name) for name in files},
+            "files": sorted(path.name for path in self.folder.iterdir() if path.is_file()),
         }
-        write_text(self.folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
+        write_manifest(self.folder, manifest)
         return self.folder.rename(target)
 
 
@@ -139,6 +136,13 @@ def _plain_plan(oracle: Oracle) -> ScriptPlan:
     return ScriptPlan(oracle.backend.script(), NO_TELEMETRY, oracle.settings.tolerance, is_default)
 
 
+def free_place(wanted: Path) -> Path:
+    """What is still there once the earlier run's results are gone holds files of the user's."""
+    while os.path.lexists(wanted):
+        wanted = wanted.with_name(wanted.name + "_")
+    return wanted
+
+
 def folder_name(start: str, ops: Sequence[str]) -> str:
     return "-".join([start, *(re.sub(r"[^A-Za-z0-9]", "_", op)[:24] for op in dict.fromkeys(ops))][:4])
 
@@ -146,19 +150,11 @@ def folder_name(start: str, ops: Sequence[str]) -> str:
 def claim_reproducers(folder: OutputFolder, under: str = ".") -> None:
     """Claim what an earlier diagnosis wrote in the folders that match `under`."""
     for name in ("fault-*", f"{UNFINISHED}*"):
-        folder.claim_listed(f"{under}/{name}", _unchanged_files)
+        folder.claim_listed(f"{under}/{name}", unedited_files)
 
 
 def claim_slow_layers(folder: OutputFolder) -> None:
-    folder.claim_listed(f"{SLOW}-*", _unchanged_files)
-
-
-def _unchanged_files(reproducer: Path) -> list[str]:
-    manifest = json.loads((reproducer / MANIFEST).read_bytes())
-    is_copy = manifest.get("folder", reproducer.name) != reproducer.name  # The user made it, to keep.
-    digests = ((reproducer / name, digest) for name, digest in manifest.get("sha256", {}).items())
-    is_edited = any(file.is_file() and file_digest(file) != digest for file, digest in digests)
-    return [] if is_copy or is_edited else [*manifest["files"], MANIFEST, "__pycache__"]
+    folder.claim_listed(f"{SLOW}-*", unedited_files)
 
 
 def _anonymous(original: ir.Model, kept: frozenset[str]) -> ir.Model:

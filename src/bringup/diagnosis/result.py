@@ -9,6 +9,7 @@ from bringup.errors import Kind
 from bringup.results.drawings import Evidence
 from bringup.results.samples import NotCompared, Origin, Overflow, SampleResult
 from bringup.results.timing import Timing
+from bringup.results.verdict import Judged
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ class Drift:
 
 
 @dataclass(frozen=True)
-class CheckResult:
+class CheckResult(Judged):
     verdict: Literal["pass", "fail", "undecided"]
     model: str
     backend: str
@@ -116,7 +117,7 @@ class CheckResult:
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class Diagnosis(Judged):
     verdict: Literal["pass", "fault", "drift", "undecided"]
     model: str
     backend: str
@@ -135,3 +136,6 @@ class Diagnosis:
     metrics: dict[str, float] = field(default_factory=dict, hash=False)
     overflow: Overflow | None = None
     timing: Timing | None = field(default=None, repr=False)  # Taken only for a sweep.
+    # What is wrong with the outputs that nobody who accepts drift has accepted: any of `overflow`,
+    # `not-finite` (NaN or infinity in a number's place), `swamped`, and `metric` (one was missed).
+    beyond_rounding: tuple[str, ...] = ()

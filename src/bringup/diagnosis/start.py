@@ -3,7 +3,7 @@
 import itertools
 
 from bringup.comparison.first_check import ModelCheck
-from bringup.comparison.outcomes import Outcome
+from bringup.comparison.outcomes import Comparison, Outcome
 from bringup.comparison.samples import with_nan
 from bringup.diagnosis.diagnoser import Diagnoser
 from bringup.diagnosis.early_hang import EarlyHang
@@ -17,10 +17,7 @@ from bringup.search.failure import is_fault
 def check_and_explain(diagnoser: Diagnoser, check: ModelCheck, *, use_cache: bool) -> None:
     findings = diagnoser.findings
     diagnoser.report_progress()
-    early = EarlyHang(diagnoser, check)
-    if check.untouched is None:
-        start_prefetching(diagnoser.oracle, check.samples[0].case.feeds, early.search)
-    findings.first_check = comparison = early.check_whole()
+    findings.first_check = comparison = _first_check(diagnoser, check)
     if comparison.fails:
         diagnoser.calibrate()
     findings.overflow = check.overflow(comparison, diagnoser.oracle.settings.rounding)
@@ -48,6 +45,14 @@ def check_and_explain(diagnoser: Diagnoser, check: ModelCheck, *, use_cache: boo
         findings.drift = Drift(None, (), next(result.message for result in comparison.results if result.kind))
 
 
+def _first_check(diagnoser: Diagnoser, check: ModelCheck) -> Comparison:
+    if check.untouched is not None:  # A user's program cannot be cut, so no probe can be made ahead.
+        return check.run()
+    early = EarlyHang(diagnoser, check)
+    start_prefetching(diagnoser.oracle, check.samples[0].case.feeds, early.search)
+    return early.check_whole()
+
+
 def _explain_program(diagnoser: Diagnoser, check: ModelCheck, outcome: Outcome, use_cache: bool) -> None:
     """The user's program fails. Only graphs of it can be cut, which may or may not fail with it."""
     findings = diagnoser.findings
@@ -58,10 +63,9 @@ def _explain_program(diagnoser: Diagnoser, check: ModelCheck, outcome: Outcome, 
     runs = iter(original.traced_runs(outcome.sample.case.feeds) if may_be_writes else ())
     first = list(itertools.islice(runs, 1))  # Later ones are traced only if they are needed.
     # In the usual graph a call writes to a copy that we added, and the copying could be what fails.
-    findings.deferred = first[0].writers if first else frozenset()
+    writers = first[0].writers if first else frozenset()
     if failing := check.of_graph().failing:
-        diagnoser.explain(failing, use_cache=use_cache, is_last=not first)
-    findings.deferred = frozenset()
+        diagnoser.explain(failing, use_cache=use_cache, is_last=not first, deferred=writers)
     for run in itertools.chain(first, runs):
         if run.writers or not findings.faults:  # Without writes, it has no other faults than the usual graph.
             findings.begin("Tracing the writes", outcome.sample.label)

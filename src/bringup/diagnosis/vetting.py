@@ -19,6 +19,7 @@ from bringup.diagnosis.steadiness import Steadiness, measure_steadiness
 from bringup.search.failure import Failure, is_fault
 from bringup.search.locate import Located, locate
 from bringup.search.program import Nodes
+from bringup.search.sameness import in_one_model
 from bringup.values.case import Case
 from bringup.values.compare import Tolerance
 
@@ -57,13 +58,8 @@ class Suspect:
         """What is equal for one fault at two places."""
         program = self.prober.program
         failure = self.failure
-        if failure.is_silent:
-            return failure.kind, program.kind_of(self.guilty)
-        return (
-            failure.kind,
-            failure.signature,
-            frozenset(() if self.is_at_constant else program.ops(self.guilty)),
-        )
+        ops = () if self.is_at_constant else program.ops(self.guilty)
+        return in_one_model(failure, ops, program.kind_of(self.guilty))
 
     def located(self, prober: CutProber, nodes: Nodes, failure: Failure) -> Located:
         program = prober.program

@@ -1,49 +1,64 @@
 """`extract`: save a part of a model as a model of its own."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
+from typing import Any
 
-from bringup import graph
-from bringup.comparison.conversion import verified
+from bringup.editing.options import EXTERNAL_DATA, MODEL_OUTPUT
 from bringup.editing.result import SavedModel
-from bringup.editing.saving import write_model
 from bringup.errors import UsageError
-from bringup.formats.registry import open_model
 from bringup.formats.sources import ModelSource
-from bringup.frame.model_files import model_path
-from bringup.frame.options import listed
-from bringup.graph.bodies import level_with
-from bringup.graph.lookup import nodes_of_module, select_nodes
-from bringup.values.given import OneInput
+from bringup.frame.declaration import Command, job
+from bringup.frame.frame import Frame
+from bringup.frame.option import argument, listed, option
 
 
+def _names(flag: str, metavar: str, help: str) -> Any:
+    return option(flag, metavar, help, (), gather=tuple)
+
+
+@job(
+    ("params",),
+    Command(
+        "Extracting",
+        "editing.report:print_saved",
+        [
+            "extract model.onnx --from hidden --to logits -o head.onnx",
+            "extract model.onnx --module encoder.layer.0 -o layer.onnx",
+            "extract model.onnx --first 100 -o start.onnx",
+        ],
+    ),
+)
 def extract(
-    model: ModelSource,
-    output: str | os.PathLike[str],
+    frame: Frame,
+    model: ModelSource = argument(),
+    output: str | os.PathLike[str] = MODEL_OUTPUT,
     *,
-    from_values: str | Sequence[str] = (),
-    to_values: str | Sequence[str] = (),
-    nodes: str | Sequence[str] = (),
-    modules: str | Sequence[str] = (),
-    first: int | None = None,
-    after: int | None = None,
-    external_data: bool | None = None,
-    params: OneInput | None = None,
+    from_values: str | Sequence[str] = _names("--from", "VALUE", "A value to make an input."),
+    to_values: str | Sequence[str] = _names("--to", "VALUE", "A value to make an output."),
+    nodes: str | Sequence[str] = _names("--node", "NAME", "A node to take: a name or a glob."),
+    modules: str | Sequence[str] = _names("--module", "PATH", "A PyTorch module to take, such as layer1.0."),
+    first: int | None = option("--first", "N", "Take the first N nodes.", parse=int),
+    after: int | None = option("--after", "N", "Take all but the first N nodes.", parse=int),
+    external_data: bool | None = EXTERNAL_DATA,
 ) -> SavedModel:
-    """Write a part of a model to `output`, chosen in one of three ways.
-
-    By the values where it starts and ends; by its `nodes` and source `modules`, as names or globs;
-    or as the `first` N nodes, or all `after` them.
-    """
+    """Save a part of a model as a model of its own."""
     ways = [bool(from_values or to_values), bool(nodes or modules), first is not None, after is not None]
     if sum(ways) != 1:
         raise UsageError(
             "Choose the part in exactly one way: --from and --to, --node and --module, --first, or --after."
         )
-    opened = verified(open_model(model, params))
-    named = [*listed(nodes), *listed(to_values or ()), *listed(from_values or ())]
-    path = model_path(output, opened.files)
-    whole = level_with(opened.model, named)
+    opened = frame.open_model(model)
+    from bringup import graph
+    from bringup.editing.saving import write_model
+    from bringup.frame.model_files import ModelFile
+    from bringup.graph.bodies import level_with
+    from bringup.graph.lookup import nodes_of_module, select_nodes
+
+    file = ModelFile(frame, output)
+    whole = level_with(opened.model, [*listed(nodes), *listed(to_values), *listed(from_values)])
     if first is not None:
         part = graph.cut_after(whole, first)[0]
     elif after is not None:
@@ -53,4 +68,4 @@ def extract(
         part = graph.extract_nodes(whole, [*select_nodes(whole, listed(nodes)), *inside])
     else:
         part = graph.extract(whole, from_values, to_values or None)
-    return write_model(opened, part, path, external_data)
+    return write_model(opened, part, file, external_data)

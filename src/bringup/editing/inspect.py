@@ -1,34 +1,63 @@
 """`inspect`: what is in a model."""
 
-from collections.abc import Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from bringup.errors import UsageError
-from bringup.formats.registry import open_model
 from bringup.formats.sources import ModelSource
-from bringup.frame.options import listed
-from bringup.graph.inspection import inspect_model
-from bringup.graph.interface import fix_dims
+from bringup.frame.declaration import Command, job
+from bringup.frame.frame import Frame
+from bringup.frame.option import NOT_NEGATIVE, argument, listed, option
+from bringup.frame.options import (
+    SIZES,
+)
 from bringup.results.models import Inspection
-from bringup.values.given import OneInput
 
 
+@job(
+    (*SIZES, "params"),
+    Command(
+        "Inspecting",
+        "editing.report:print_inspections",
+        [
+            "inspect model.onnx --dim batch=1",
+            "inspect model.onnx --node '/layer1/*/Conv' --depth 2",
+            "inspect before.onnx after.onnx",
+        ],
+        run="editing.inspect:inspect_each",
+        options={"model": argument("MODEL...", gather=tuple)},
+    ),
+)
 def inspect(
-    model: ModelSource,
+    frame: Frame,
+    model: ModelSource = argument(),
     *,
-    nodes: str | Sequence[str] = (),
-    depth: int = 1,
-    text: bool = False,
-    dims: Mapping[str, int] | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    params: OneInput | None = None,
+    nodes: str | Sequence[str] = option(
+        "--node", "NAME", "Show a node and its neighbours. A name or a glob.", (), gather=tuple
+    ),
+    depth: int = option("--depth", "N", "How far the neighbours reach.", 1, parse=int, within=NOT_NEGATIVE),
+    text: bool = option("--text", help="Print the model as ONNX text, without large weights.", default=False),
 ) -> Inspection:
-    """Describe a model without running it or reading its external weights.
+    """Show what is in a model, or compare several.
 
-    `nodes` (names or globs) adds those nodes and their neighbours up to `depth` steps away, and
-    `text` the model as ONNX text. `dims` and `shapes` fix sizes, on which multiply-adds depend.
+    Gives inputs, outputs, opsets, operator counts, parameters and multiply-adds, without running the model.
+    For several models, the counts stand side by side.
     """
-    if depth < 0:
-        raise UsageError(f"--depth must be zero or more, not {depth}.")
-    opened = open_model(model, params)
-    subject = fix_dims(opened.model, dims, shapes) if dims or shapes else opened.model
+    if not nodes:
+        frame.refuse(["depth"], "is for the neighbours of a --node")
+    opened = frame.open_model(model, verify=False)
+    from bringup.graph.inspection import inspect_model
+
+    subject = frame.at_given_sizes(opened.model)
     return inspect_model(subject, opened.label, list(opened.notes), listed(nodes), depth, text)
+
+
+def inspect_each(
+    call: Callable[..., Inspection], *, as_json: bool, model: Sequence[str], **keywords: Any
+) -> dict[str, list[Inspection]]:
+    views = [len(model) > 1, "nodes" in keywords, "text" in keywords]
+    if not as_json and sum(views) > 1:
+        raise UsageError("Choose one of --node, --text and several models.")
+    return {"models": [call(model=one, **keywords) for one in model]}

@@ -1,5 +1,6 @@
 """Printing what is in a model, and what was written."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,7 +22,8 @@ _STOPS = {
 _MOST_SKIPS = 6
 
 
-def print_inspections(results: Sequence[Inspection]) -> None:
+def print_inspections(found: Mapping[str, Sequence[Inspection]]) -> None:
+    results = found["models"]
     screen = Screen()
     if len(results) > 1:
         _side_by_side(screen, results)
@@ -111,8 +113,11 @@ def _multiply_adds(result: Inspection) -> str:
     return f"{least} ({count(len(result.uncounted_nodes), 'node')} not counted)"
 
 
-def without_model(result: Rewrite) -> dict[str, Any]:
-    return {name: value for name, value in vars(result).items() if name != "model"}
+def print_rewrite_or_rules(result: Rewrite | dict[str, Any]) -> None:
+    if isinstance(result, Rewrite):
+        print_rewrite(result)
+    else:
+        _print_rules(result["rules"])
 
 
 def print_rewrite(result: Rewrite) -> None:
@@ -156,10 +161,10 @@ def rules_as_data(families: Mapping[str, Sequence[Rule]]) -> dict[str, Any]:
     }
 
 
-def print_rules(families: Mapping[str, Sequence[Rule]]) -> None:
+def _print_rules(rules: Sequence[Mapping[str, Any]]) -> None:
     screen = Screen()
-    for family, rules in families.items():
+    for family, members in itertools.groupby(rules, key=lambda rule: rule["family"]):
         screen.line((family, "bold"))
-        for rule in rules:
-            screen.line(rule.name, (" (approximate)" if rule.approximate else "", "yellow"), indent=2)
-            screen.line((rule.summary, "dim"), indent=4)
+        for rule in members:
+            screen.line(rule["name"], (" (approximate)" if rule["approximate"] else "", "yellow"), indent=2)
+            screen.line((rule["summary"], "dim"), indent=4)

@@ -11,10 +11,11 @@ from bringup.results.models import ValueInfo
 if TYPE_CHECKING:
     import onnx_ir as ir
 from bringup.results.rewrites import Equivalence, Firing, Skipped, Stop
+from bringup.results.verdict import EXIT_STATUS, Judged
 
 
 @dataclass(frozen=True)
-class SavedModel:
+class SavedModel(Judged):
     model: str
     path: Path
     external_data: Path | None
@@ -24,10 +25,15 @@ class SavedModel:
     outputs: tuple[ValueInfo, ...]
     notes: tuple[str, ...]
     verified: bool | None = None  # Whether a change of opset was confirmed by running; None without one.
+    doubt: str = ""  # Why it could not be confirmed, if that was asked for.
+
+    @property
+    def exit_status(self) -> int:
+        return EXIT_STATUS["undecided"] if self.doubt else 0
 
 
 @dataclass(frozen=True)
-class Rewrite:
+class Rewrite(Judged):
     verdict: Literal["rewritten", "unchanged", "failed"]
     model: ir.Model | None = field(repr=False)  # None if it failed the check.
     output: Path | None

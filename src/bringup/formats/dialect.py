@@ -1,9 +1,11 @@
-"""The seam between ONNX and FX.
+"""The seam between dialects, such as ONNX and FX.
 
-Both are held as onnx-ir models, so recording, cutting, searching and shrinking are one code for both.
+Each is held as an onnx-ir model, so recording, cutting, searching and shrinking are one code for all.
 All else that differs is asked of the model's dialect. That comes with the opened model and is never
 guessed from the graph, since FX nodes are pickles: a stranger's ONNX file must not pass for one.
 """
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterator, Mapping
@@ -32,6 +34,9 @@ _WATCHED = """\
         if child.poll() is None:
             os.killpg(child.pid, signal.SIGKILL) if os.name == "posix" else child.kill()"""
 REFERENCE_SCRIPT = "reference.py"
+CALLS = (
+    "bringup.calls"  # In the metadata of a whole program that is held as one node: how many calls it makes.
+)
 # `ready` is each dialect's own. It takes the names of a backend's script, and returns one run to call.
 _TIMED = """\
     import runpy
@@ -75,9 +80,50 @@ class ScriptPlan:
         return tuple(float(f"{bound:.3g}") for bound in self.tolerance.bounds(expected))
 
 
+class RepairStrategy:
+    """How faults in a dialect's models are worked around, besides by rules. By default no node is edited."""
+
+    # Whether nodes fall back by cutting the model between two backends. If not, the backend must do that
+    # itself, and it is tried before any switch: those are as coarse as a whole delegate there.
+    splits: ClassVar[bool] = False
+    suffix: ClassVar[str] = ""  # That of the file which `save` writes.
+
+    def decompose(self, model: ir.Model, node: ir.Node, depth: int, rule: str) -> bool:
+        """Spell a node out in simpler ones, so many times over. Say whether that changed the model."""
+        return False
+
+    def add_barrier(self, model: ir.Model, reader: ir.Node, index: int, flat: bool, rule: str) -> bool:
+        """Keep a node from being fused with what makes one of its inputs. Say whether that was done."""
+        return False
+
+    def save(self, model: ir.Model, path: Path) -> None:
+        """Write a repaired model in its own format. One that came from a program is saved by `Original`."""
+        raise NotImplementedError
+
+
 class Dialect(ABC):
     kept_metadata: ClassVar[frozenset[str]] = frozenset()  # The keys that a reproducer needs.
-    can_cast: ClassVar[bool] = False  # Whether `through_float32` does anything.
+    repair: ClassVar[RepairStrategy] = RepairStrategy()
+    # Each of these turns one technique on. A dialect that sets none is searched and repaired without them.
+    can_cast: ClassVar[bool] = False  # Its values can be cast, as `through_float32` and widening do.
+    has_bodies: ClassVar[bool] = False  # Its nodes may hold graphs as ONNX's do, which are searched too.
+    infers_shapes: ClassVar[bool] = False  # ONNX's shape inference knows its operators.
+    takes_rules: ClassVar[bool] = False  # Rewrite rules and changes of opset apply to it.
+    takes_seeds: ClassVar[bool] = False  # Its random operators have a `seed` attribute.
+    can_run_twice: ClassVar[bool] = False  # Its reproducers can run other inputs first, on one compile.
+    has_fixed_sizes: ClassVar[bool] = False  # A model runs only at the sizes of its example inputs.
+
+    def for_integer_kernels(self) -> Dialect:
+        """Return the dialect for a backend that takes a quantised operator only with its quantisers."""
+        return self
+
+    def drop_inner_layouts(self, model: ir.Model) -> None:
+        """Forget how values lie in memory, for a backend that has memory of its own."""
+        return
+
+    def without_effects(self, program: ir.Model) -> ir.Model:
+        """Return a whole program with only its results as outputs, and not what else it changes."""
+        return program
 
     @abstractmethod
     def is_portable(self, dtype: ir.DataType | None) -> bool:

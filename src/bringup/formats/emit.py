@@ -1,6 +1,5 @@
 """Writing ONNX nodes for another format's operators, with the type of each result worked out on the spot."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +10,9 @@ import onnx
 from onnx import helper
 
 from bringup.graph.origins import SOURCE_CALL
+from bringup.graph.schemas import output_types
 from bringup.graph.shapes import Dims, describe
-from bringup.text import printable, quote, shorten, suggest
+from bringup.text import quote, shorten, suggest
 from bringup.values.arrays import Array
 
 OPSET = 19
@@ -114,13 +114,12 @@ class Emitter:
             if x.value is not None and (x.value.size <= 64 or op == "Split")
         }
         try:
-            types = onnx.shape_inference.infer_node_outputs(
+            types = output_types(
                 onnx.defs.get_schema(op, OPSET), node, {x.name: x.info().type for x in given}, small
             )
-        except Exception as error:  # ONNX's C++ throws several kinds.
-            detail = shorten(printable(re.sub(r"\[\w+\] ", "", str(error))), 200)
+        except ValueError as error:
             shown = ", ".join(str(x) for x in given[:4])
-            raise ConversionError(f"it cannot take {shown}: {detail}") from None
+            raise ConversionError(f"it cannot take {shown}: {error}") from None
         self.nodes.append(node)
         return [_result(output, types[output].tensor_type) for output in outputs]
 

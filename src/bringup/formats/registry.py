@@ -12,7 +12,7 @@ import onnx_ir as ir
 from bringup.errors import UsageError
 from bringup.formats import hub
 from bringup.formats.opened import Opened
-from bringup.formats.sources import ModelSource, format_of
+from bringup.formats.sources import ModelSource, format_of, takes_params
 from bringup.graph.external import data_files
 from bringup.graph.load import load, notes_of, revalidate
 from bringup.graph.sniff import is_megengine
@@ -39,7 +39,7 @@ def open_model(
 ) -> Opened:
     """Open a model as ONNX, or as FX if that is the `dialect`, which only PyTorch's models can be."""
     name = format_of(source)
-    if params is not None and name != "relay":
+    if params is not None and not takes_params(source):
         raise UsageError("--params binds the weights of a .relay file. Other models hold their own.")
     return _OPENERS[name](OpenRequest(expanded(source), expanded(params), dialect, steps or 1))
 

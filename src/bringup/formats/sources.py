@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import pkgutil
 import re
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
@@ -13,12 +15,45 @@ if TYPE_CHECKING:
     import onnx_ir as ir
     from torch.export import ExportedProgram
 
+    from bringup.formats.dialect import Dialect
+
 # A tuple is a PyTorch model with its example inputs.
 ModelSource: TypeAlias = (
     "str | os.PathLike[str] | bytes | IO[bytes] | ir.Model | onnx.ModelProto"
     " | tuple[Any, ...] | ExportedProgram"
 )
 SUFFIXES = {".onnx": "onnx", ".onnxtxt": "onnx", ".relay": "relay", ".mge": "megengine", ".pt2": "pytorch"}
+
+
+@dataclass(frozen=True)
+class DialectEntry:
+    """What is known of a dialect before any model is opened."""
+
+    place: str  # Its `Dialect` subclass, as MODULE:CLASS in this package.
+    title: str
+    references: tuple[str, ...] = ()  # The backends that can be its reference, the default first; or any.
+    formats: tuple[str, ...] = ()  # Those that can be opened in it; or any.
+    files: str = ""  # What to give, if there are `formats`.
+    holds_code: bool = False  # Whether loading one of its models runs code.
+
+
+# By the name in a backend's `takes`.
+DIALECTS = {
+    "onnx": DialectEntry("onnx.dialect:OnnxDialect", "ONNX"),
+    "fx": DialectEntry(
+        "pytorch.dialect:FxDialect",
+        "PyTorch",
+        ("eager",),
+        ("pytorch",),
+        "a .pt2 file or FILE.py:FUNCTION",
+        True,
+    ),
+}
+
+
+def dialect_named(name: str) -> Dialect:
+    made: Dialect = pkgutil.resolve_name(f"{__package__}.{DIALECTS[name].place}")()
+    return made
 
 
 def format_of(source: object) -> str:
@@ -29,3 +64,8 @@ def format_of(source: object) -> str:
     torch = sys.modules.get("torch")
     exported = torch is not None and isinstance(source, torch.export.ExportedProgram)
     return "pytorch" if exported or isinstance(source, tuple) or callable(source) else "onnx"
+
+
+def takes_params(source: object) -> bool:
+    """Say whether a model's weights are in another file, which `--params` names."""
+    return format_of(source) == "relay"

@@ -21,12 +21,12 @@ from bringup.comparison.runner import BackendRunner, RunOptions, TimeLimit
 from bringup.comparison.samples import HELD_SAMPLES, Batches, Sample, SampleSource, take_batch
 from bringup.comparison.steps import Steps
 from bringup.errors import UsageError
-from bringup.formats.onnx.integer_kernels import IntegerKernelDialect
-from bringup.formats.pytorch.layouts import drop_inner_layouts
 from bringup.formats.registry import open_model
 from bringup.formats.sources import ModelSource
 from bringup.frame.fixed_sizes import needs_fixed_sizes, with_fixed_sizes
-from bringup.frame.options import Settings, listed
+from bringup.frame.frame import Workers
+from bringup.frame.option import listed
+from bringup.frame.options import Settings
 from bringup.graph.save import weight_bytes
 from bringup.graph.walk import name_of
 from bringup.results.samples import NotCompared
@@ -57,22 +57,18 @@ class JobContext:
     """Making one is quick, and raises on bad files. `prepare` then runs the reference."""
 
     def __init__(
-        self,
-        source: ModelSource,
-        settings: Settings,
-        backends: tuple[Backend, Backend],
-        pools: tuple[Pool, Pool],
-        workspace: Workspace,
+        self, source: ModelSource, settings: Settings, workers: Workers, workspace: Workspace
     ) -> None:
-        """The first backend and pool are those under test, and the second the reference's."""
-        self._settings = settings
+        self._source_given = source
+        self._settings = self._settings_given = settings
+        self._workers = workers
         self._tolerance = Tolerance(settings.rtol, settings.atol)
-        (self.backend, trusted) = backends
-        (self._pool, trusted_pool) = pools
+        self.backend = workers.tested
+        trusted = workers.trusted
         self._opened = opened = open_model(source, settings.params, self.backend.takes, settings.steps)
         self.backend.admit(opened.model)
         if not self.backend.shares_tensors:
-            drop_inner_layouts(opened.model)
+            opened.dialect.drop_inner_layouts(opened.model)
         self.metric = open_metric(settings.metric, settings.at_least)
         self.judged = _judged(settings, opened.model)
         self._carry = carry_of(opened.model, settings.feed) if settings.steps else None
@@ -83,7 +79,7 @@ class JobContext:
             self._given = [InputSet("the example inputs", original.example)]
         self._workspace = workspace
         self._files = ModelFiles(workspace.folder)
-        reference = self._trusting(trusted, trusted_pool)
+        reference = self._trusting(trusted, workers.trusted_pool)
         if self._carry and (settings.steps or 0) > 1 and needs_fixed_sizes(opened.model, self.backend):
             self._skip_prompt(SampleSource(GraphAnalysis(opened.model), reference, *self.sizes))
         given = [sample.feeds for sample in self._given]
@@ -94,7 +90,8 @@ class JobContext:
         opened = self._opened
         settings = self._settings
         graph = GraphAnalysis(
-            opened.model, IntegerKernelDialect() if self.backend.has_integer_kernels else opened.dialect
+            opened.model,
+            opened.dialect.for_integer_kernels() if self.backend.has_integer_kernels else opened.dialect,
         )
         self.source = SampleSource(graph, reference, settings.dims, settings.shapes)
         self.labels = (
@@ -105,7 +102,6 @@ class JobContext:
         self.files = [*opened.files, *input_files(settings.inputs)]
         self.notes = [*opened.notes, *([_PROMPT_SKIPPED] if opened.first_step else [])]
         self.not_compared: list[NotCompared] = []
-        self.repeats: Repeats | None = None  # If set before `prepare`, the first check times the backend.
 
     def _skip_prompt(self, source: SampleSource) -> None:
         """Start a growing cache at step 1, padded, so that one compile at fixed sizes serves every step."""
@@ -151,7 +147,8 @@ class JobContext:
         limit = TimeLimit(self._settings.timeout, is_trusted=True)
         return BackendRunner(backend, pool, self._files, limit, self._settings.jobs or room_for_jobs())
 
-    def prepare(self) -> ModelCheck:
+    def prepare(self, repeats: Repeats | None = None) -> ModelCheck:
+        """With `repeats`, the check times the backend too."""
         settings = self._settings
         graph = self.source.graph
         original = self._opened.original
@@ -159,11 +156,11 @@ class JobContext:
         size = weight_bytes(graph.model) + size_in_bytes(samples[0].case.feeds)
         jobs = settings.jobs or (min(_MOST_JOBS, room_for_jobs(size)) if self.backend.is_concurrent else 1)
         limit = TimeLimit(settings.timeout, self.reference.slowest_run)
-        runner = BackendRunner(self.backend, self._pool, self._files, limit, jobs)
+        runner = BackendRunner(self.backend, self._workers.tested_pool, self._files, limit, jobs)
         expected = Side(graph, self.reference)
         tolerance = default_tolerance(self._tolerance, graph, self._rounding)
         policy = Policy(tolerance, metric=self.metric, judged=self.judged)
-        actual = Side(graph, runner, RunOptions(repeats=self.repeats))
+        actual = Side(graph, runner, RunOptions(repeats=repeats))
         check = ModelCheck(expected, actual, samples, policy, original, later)
         if self._carry and settings.steps:
             starts = [sample for sample in samples if sample.step is not None]

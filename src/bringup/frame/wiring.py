@@ -4,9 +4,12 @@ Splits, simulators, devices, artifacts and repaired folders are imported only wh
 `check` and `diagnose` on a plain backend load none of that code.
 """
 
+from __future__ import annotations
+
 import os
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bringup.backends.base import Backend
 from bringup.backends.registry import (
@@ -18,8 +21,12 @@ from bringup.backends.registry import (
     usual_spelling,
 )
 from bringup.errors import UsageError
-from bringup.formats.sources import ModelSource, format_of
+from bringup.formats.sources import DIALECTS, ModelSource, format_of
 from bringup.output import expanded
+from bringup.text import printable
+
+if TYPE_CHECKING:
+    from bringup.deployment.artifact import Artifact
 
 _AT_DEVICE = re.compile(r"(.*?)@((?:qemu:|(?:rpc|tracker|ssh)://).*)", re.S)
 
@@ -53,11 +60,18 @@ def open_backend(spec: BackendSpec, device: str | None = None) -> Backend:
     return resolve(spec)
 
 
-def artifact_backend(path: Path, device: str | None = None) -> Backend:
-    """Return a backend that runs a compiled artifact in place of the model that it is given."""
+def artifact_backend(path: Path, named: BackendSpec | None, device: str | None) -> Artifact:
+    """Return a backend that runs a compiled artifact in place of the model that it is given.
+
+    `named` is what the user gave as the backend, if anything. It must be the one that compiled it.
+    """
     from bringup.deployment.artifact import Artifact
 
-    return Artifact(expanded(path), device)
+    artifact = Artifact(expanded(path), device)
+    compiled = artifact.manifest.backend
+    if named not in (None, compiled, compiled.partition(":")[0]):
+        raise UsageError(f"{path} is compiled already, by {printable(compiled)}. Leave out -b.")
+    return artifact
 
 
 def model_and_backend(source: ModelSource, backend: BackendSpec | None) -> tuple[ModelSource, BackendSpec]:
@@ -73,13 +87,15 @@ def model_and_backend(source: ModelSource, backend: BackendSpec | None) -> tuple
 
 def require_onnx(backend: Backend, job: str) -> Backend:
     if backend.takes != "onnx":
-        raise UsageError(f"{backend.name} takes only PyTorch models. To {job}, choose another backend.")
+        title = DIALECTS[backend.takes].title
+        raise UsageError(f"{backend.name} takes only {title} models. To {job}, choose another backend.")
     return backend
 
 
 def require_dialect(backend: Backend, source: ModelSource) -> None:
-    if backend.takes == "fx" and format_of(source) != "pytorch":
-        raise UsageError(f"{backend.name} takes PyTorch models. Give a .pt2 file or FILE.py:FUNCTION.")
+    dialect = DIALECTS[backend.takes]
+    if dialect.formats and format_of(source) not in dialect.formats:
+        raise UsageError(f"{backend.name} takes {dialect.title} models. Give {dialect.files}.")
 
 
 def reference_for(backend: Backend, source: ModelSource, reference: BackendSpec) -> Backend:
@@ -89,8 +105,12 @@ def reference_for(backend: Backend, source: ModelSource, reference: BackendSpec)
 
 
 def reference_of(backend: Backend, reference: BackendSpec) -> Backend:
-    if backend.takes == "onnx":
+    dialect = DIALECTS[backend.takes]
+    if not dialect.references:
         return require_onnx(open_backend(reference), f"be the reference of {backend.name}")
-    if reference not in ("reference", "eager"):
-        raise UsageError(f"The reference of {backend.name} is eager PyTorch. Leave --reference out.")
-    return resolve("eager")
+    if reference not in ("reference", *dialect.references):
+        names = " or ".join(dialect.references)
+        raise UsageError(
+            f"The reference of {backend.name} is {names} {dialect.title}. Leave --reference out."
+        )
+    return resolve(dialect.references[0] if reference == "reference" else reference)

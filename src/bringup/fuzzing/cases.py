@@ -3,6 +3,7 @@
 import fnmatch
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, Protocol
 
 from bringup.errors import UsageError
@@ -10,8 +11,15 @@ from bringup.search.failure import Failure
 from bringup.text import listing, quote, suggest
 
 GRAPHS = "graphs"
-# How sure a wrong answer is, the best first. A fault is diagnosed again only for a better case of it.
-CONFIRMED, ON_SPECIAL_VALUES, UNCONFIRMED, DISPUTED = range(4)
+
+
+class Confidence(IntEnum):
+    """How sure a wrong answer is, the best first. A fault is diagnosed again only for a better case of it."""
+
+    CONFIRMED = 0
+    ON_SPECIAL_VALUES = 1
+    UNCONFIRMED = 2
+    DISPUTED = 3
 
 
 @dataclass(frozen=True)
@@ -59,8 +67,11 @@ class CaseRunner(Protocol):
         Only for one case is drift told from a fault. It raises NotValidError if there is no such model.
         """
 
-    def confidence(self, case: FuzzCase, failure: Failure) -> int | None:
+    def confidence(self, case: FuzzCase, failure: Failure) -> Confidence | None:
         """Rate a wrong answer. It is None if the specification gives no right one."""
+
+    def left_to_host(self, case: FuzzCase) -> str:
+        """Say so if the backend left all of a case to its host, as `comparison.delegation` does."""
 
     def ruined_type(self, case: FuzzCase) -> str:
         """Return the type of an input that the backend cannot even copy, which makes any operator wrong."""

@@ -11,7 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from bringup.fuzzing.draws import Draws, NotValidError, Shape
-from bringup.graph.schemas import schema_of
+from bringup.graph.schemas import attribute_for, operand_types, output_types, schema_of
 from bringup.values.arrays import Array
 
 DType = np.dtype[Any]
@@ -20,7 +20,6 @@ _TYPES = {"float": 12, "float16": 2, "double": 1, "int32": 3, "int64": 3, "bool"
     ("int8", "uint8", "int16", "uint16", "uint32", "uint64"), 1
 )
 _MOST_ELEMENTS = 1 << 14
-_ATTRIBUTE = onnx.AttributeProto
 
 
 @dataclass(frozen=True)
@@ -113,22 +112,13 @@ class RandomGraphBuilder(Draws):
         inputs = self._tensors(schema, given)
         names = [f"v{len(self._types) + at}" for at in range(outputs)]
         node = helper.make_node(op, [one.name if one else "" for one in inputs], names, f"{op}_{names[0]}")
-        for name, attribute in sorted(schema.attributes.items()):
-            if named.get(name) is not None:
-                node.attribute.append(_attribute(name, named[name], attribute.type))
+        settings = sorted(name for name in schema.attributes if named.get(name) is not None)
+        node.attribute.extend(attribute_for(schema, name, named[name]) for name in settings)
+        known = {one.name: self._types[one.name] for one in inputs if one}
+        constants = {name: self._constants[name] for name in known if name in self._constants}
         try:
-            types = onnx.shape_inference.infer_node_outputs(
-                schema,
-                node,
-                {one.name: self._types[one.name] for one in inputs if one},
-                {
-                    one.name: self._constants[one.name]
-                    for one in inputs
-                    if one and one.name in self._constants
-                },
-                opset_imports=[helper.make_opsetid("", self.opset)],
-            )
-        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
+            types = output_types(schema, node, known, constants, self.opset)
+        except ValueError as error:
             raise NotValidError from error
         results = [_tensor_of(name, types.get(name)) for name in names]
         self._types |= {name: types[name] for name in names}
@@ -160,35 +150,22 @@ class RandomGraphBuilder(Draws):
         return Sketched(name, array.dtype, array.shape)
 
     def _tensors(self, schema: onnx.defs.OpSchema, given: Sequence[Any]) -> list[Sketched | None]:
-        variables = [schema.inputs[min(at, len(schema.inputs) - 1)].type_str for at in range(len(given))]
-        pairs = list(zip(variables, given, strict=True))
-        bound = {variable: one.dtype for variable, one in pairs if isinstance(one, Sketched)}
+        known = [one.dtype if isinstance(one, Sketched) else None for one in given]
         tensors: list[Sketched | None] = []
-        for at, (variable, one) in enumerate(pairs):
+        for at, one in enumerate(given):
             if one is not None and not isinstance(one, Sketched):
                 array = np.asarray(one)
                 allowed = types_of(schema.name, self.opset, at)
                 # Python's floats come as float64, which only an array that was made so should stay.
                 own = np.dtype("float32") if array.dtype == float and array is not one else array.dtype
-                dtype = bound.setdefault(variable, own if own in allowed else self.one(*allowed[:1]))
+                free = own if own in allowed else self.one(*allowed[:1])
+                bound = operand_types("", schema.name, known)[at]
+                dtype = known[at] = free if bound is None else bound
                 with np.errstate(all="ignore"):
                     array = np.array(np.abs(array) if dtype.kind == "u" else array, order="C").astype(dtype)
                 one = self.input(array) if self.chance(self.run_time_share) else self.constant(array)
             tensors.append(one)
         return tensors
-
-
-def _attribute(name: str, value: Any, declared: Any) -> onnx.AttributeProto:
-    kind = declared.value
-    if kind == _ATTRIBUTE.TENSOR:
-        return helper.make_attribute(name, numpy_helper.from_array(value))
-    if kind in (_ATTRIBUTE.INT, _ATTRIBUTE.FLOAT):
-        return helper.make_attribute(
-            name, (int if kind == _ATTRIBUTE.INT else float)(np.asarray(value).item())
-        )
-    if kind in (_ATTRIBUTE.INTS, _ATTRIBUTE.FLOATS):
-        value = list(map(int if kind == _ATTRIBUTE.INTS else float, value))
-    return helper.make_attribute(name, value, attr_type=kind)
 
 
 def _tensor_of(name: str, inferred: onnx.TypeProto | None) -> Sketched:

@@ -10,14 +10,19 @@ import onnx_ir as ir
 
 from bringup.backends.abilities import stages_of
 from bringup.comparison.analysis import GraphAnalysis
+from bringup.comparison.compare import Side
+from bringup.comparison.delegation import left_to_host
 from bringup.comparison.oracle import Oracle, ProbeSettings
 from bringup.comparison.outputs import differences_in, failure_in, failure_of_run
 from bringup.comparison.runner import BackendRunner, RunOptions
 from bringup.diagnosis.opinions import second_opinions
 from bringup.diagnosis.unspecified import left_open
 from bringup.formats.onnx.dialect import ONNX
-from bringup.formats.onnx.integer_kernels import IntegerKernelDialect
-from bringup.fuzzing.cases import CONFIRMED, DISPUTED, ON_SPECIAL_VALUES, UNCONFIRMED, FuzzCase, output_prefix
+from bringup.fuzzing.cases import (
+    Confidence,
+    FuzzCase,
+    output_prefix,
+)
 from bringup.fuzzing.graph_builder import RandomGraphBuilder
 from bringup.graph.shapes import dims_of, fits
 from bringup.search.failure import Failure
@@ -69,16 +74,23 @@ class OnnxCaseRunner:
             return failure_of_run(reply.failure, ())
         return failure_in(differences_in(pack, named(pack.model, reply.results[0]), self.settings.tolerance))
 
-    def confidence(self, case: FuzzCase, failure: Failure) -> int | None:
+    def confidence(self, case: FuzzCase, failure: Failure) -> Confidence | None:
         oracle = self._oracle(case)
         if left_open(oracle, case.content.case):
             return None
         sides = {opinion.sides_with for opinion in second_opinions(oracle, case.content.case, failure)}
         if sides & {"backend", "neither"}:
-            return DISPUTED
+            return Confidence.DISPUTED
         return (
-            UNCONFIRMED if "reference" not in sides else ON_SPECIAL_VALUES if case.is_special else CONFIRMED
+            Confidence.UNCONFIRMED
+            if "reference" not in sides
+            else Confidence.ON_SPECIAL_VALUES
+            if case.is_special
+            else Confidence.CONFIRMED
         )
+
+    def left_to_host(self, case: FuzzCase) -> str:
+        return left_to_host(Side(self._oracle(case).graph, self.runner), case.content.case.feeds)
 
     def ruined_type(self, case: FuzzCase) -> str:
         """A backend may hand an input straight through an Identity, so the copy is made by Concat."""
@@ -95,7 +107,7 @@ class OnnxCaseRunner:
         return case.content.proto, case.content.case.feeds or None
 
     def _oracle(self, case: FuzzCase) -> Oracle:
-        dialect = IntegerKernelDialect() if self.runner.backend.has_integer_kernels else ONNX
+        dialect = ONNX.for_integer_kernels() if self.runner.backend.has_integer_kernels else ONNX
         return Oracle(
             self.runner, self.reference, GraphAnalysis(case.content.case.model, dialect), self.settings
         )

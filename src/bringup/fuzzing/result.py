@@ -12,4 +12,3 @@ class Fuzzing(Sweep):
     seed: int = 0
     cases: int = 0  # That the backend was given.
     undiagnosed: int = 0  # Distinct failures that the budget left no time for.
-    notes: tuple[str, ...] = ()

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import msgspec
+
+from bringup.errors import UsageError
+from bringup.fuzzing.cases import Confidence
 from bringup.output import write_text
-from bringup.sweeping.report import from_json
-from bringup.sweeping.result import CellFault, Trial
+from bringup.output_folder import OutputFolder
+from bringup.stored import read_stored
+from bringup.sweeping.result import CellFault, Outcome, Trial
 
 STATE_FILE = "fuzz.json"
 _FORMAT = 1
@@ -17,26 +22,43 @@ _REFUSALS = 3  # With no other outcome, for an operator to count as lacking at a
 _MOST_TRIALS = 2000  # Distinct ones of a subject. Later ones are only counted, so that memory stays bounded.
 
 
-@dataclass(frozen=True)
-class FuzzFinding:
+class FuzzFinding(msgspec.Struct, frozen=True, rename={"confidence": "standing"}):
     fault: CellFault
-    confidence: int
+    confidence: Confidence
     cause: str  # Equal for the failures that need no diagnosis of their own.
 
 
-@dataclass(frozen=True)
-class Pending:
+class Pending(msgspec.Struct, frozen=True, rename={"confidence": "standing"}):
     """A failing case that awaits its diagnosis."""
 
     number: int
     kind: str
     message: str
-    confidence: int
+    confidence: Confidence
     cause: str
+
+
+class _StoredSubject(msgspec.Struct, rename={"known_causes": "met"}):
+    drawn: int
+    effort: float
+    trials: list[tuple[str, tuple[str, ...], Outcome, int]]
+    findings: list[FuzzFinding]
+    pending: list[Pending]
+    diagnoses: dict[str, int]
+    known_causes: list[str]
+
+
+class _StoredState(msgspec.Struct):
+    format: int
+    key: str
+    subjects: dict[str, _StoredSubject]
+    passed_over: int = 0
 
 
 @dataclass
 class SubjectStats:
+    """What was seen of one operator, one pattern, or the random graphs."""
+
     drawn: int = 0
     effort: float = 0.0  # The subject with the least goes next.
     trials: Counter[Trial] = field(default_factory=Counter)
@@ -54,6 +76,7 @@ class SubjectStats:
 class FuzzState:
     key: str  # Of all that the cases and their results depend on.
     subjects: dict[str, SubjectStats] = field(default_factory=dict)
+    passed_over: int = 0  # Cases of earlier runs that are not drawn again, and whose results are not kept.
 
     @property
     def cases(self) -> int:
@@ -71,39 +94,40 @@ class FuzzState:
         for name, subject in self.subjects.items():
             for trial, number in subject.trials.items():
                 failed[name, trial.dtype] += number
-                ran |= {(name, trial.dtype)} if trial.outcome in ("right", "wrong", "disputed") else set()
+                if trial.outcome in ("right", "wrong", "disputed"):
+                    ran.add((name, trial.dtype))
         return {use for use, number in failed.items() if number >= _REFUSALS} - ran
 
-    def save(self, folder: Path) -> None:
-        subjects = {
-            name: {key: value for key, value in vars(one).items() if key != "known_causes"}
-            | {"met": one.known_causes}
-            | {key: list(map(asdict, getattr(one, key))) for key in ("findings", "pending")}
-            | {"trials": [(trial.dtype, trial.features, trial.outcome, n) for trial, n in one.trials.items()]}
-            for name, one in self.subjects.items()
-        }
-        write_text(
-            folder / STATE_FILE, json.dumps({"format": _FORMAT, "key": self.key, "subjects": subjects})
-        )
+    def save(self, folder: OutputFolder) -> None:
+        subjects = {}
+        for name, one in self.subjects.items():
+            trials = [(trial.dtype, trial.features, trial.outcome, n) for trial, n in one.trials.items()]
+            subjects[name] = _StoredSubject(
+                one.drawn,
+                one.effort,
+                trials,
+                one.findings,
+                one.pending,
+                dict(one.diagnoses),
+                one.known_causes,
+            )
+        stored = msgspec.to_builtins(_StoredState(_FORMAT, self.key, subjects, self.passed_over))
+        with folder.replacing(STATE_FILE):
+            write_text(folder.path / STATE_FILE, json.dumps(stored))
 
     @classmethod
     def read(cls, path: Path) -> FuzzState:
-        stored = json.loads(path.read_bytes())
-        if stored["format"] != _FORMAT:
-            raise ValueError(f"its format is not {_FORMAT}")
-        subjects = {
-            name: SubjectStats(
-                one["drawn"],
-                one["effort"],
-                Counter({Trial(dtype, tuple(features), way): n for dtype, features, way, n in one["trials"]}),
-                [
-                    FuzzFinding(**each | {"fault": from_json(CellFault, each["fault"])})
-                    for each in one["findings"]
-                ],
-                [Pending(**each) for each in one["pending"]],
-                Counter(one["diagnoses"]),
-                one["met"],
+        stored = read_stored(path, _StoredState, ("format", _FORMAT), UsageError, "Move it, or use -o.")
+        subjects = {}
+        for name, one in stored.subjects.items():
+            trials = Counter({Trial(dtype, features, way): n for dtype, features, way, n in one.trials})
+            subjects[name] = SubjectStats(
+                one.drawn,
+                one.effort,
+                trials,
+                one.findings,
+                one.pending,
+                Counter(one.diagnoses),
+                one.known_causes,
             )
-            for name, one in stored["subjects"].items()
-        }
-        return cls(stored["key"], subjects)
+        return cls(stored.key, subjects, stored.passed_over)

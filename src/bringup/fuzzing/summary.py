@@ -1,91 +1,100 @@
 """From what fuzzing has seen to its result, which is a sweep's with a cell for each subject."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
-from bringup.fuzzing.cases import GRAPHS
 from bringup.fuzzing.result import Fuzzing
-from bringup.fuzzing.state import FuzzState
-from bringup.sweeping.matrix import is_new, merge
-from bringup.sweeping.result import Cell, MergedFault
+from bringup.fuzzing.state import FuzzFinding, FuzzState, SubjectStats
+from bringup.results.verdict import Coverage, Verdict
+from bringup.sweeping.baseline import Baseline, are_known, is_worse
+from bringup.sweeping.matrix import merge
+from bringup.sweeping.result import Cell, CellVerdict, MergedFault
 from bringup.sweeping.support import support_row
 from bringup.text import count, shorten, without_paths
 
-_NOTHING_RAN = (
-    "The backend ran no case, so nothing was compared. Try it with `bringup check` on a small model."
-)
+_UNBLAMED = "Some cases failed, and no node could be blamed. `results` names their subjects."
+_CHANCE = 0.1  # Another seed may fail on this much more of a subject's cases, with the same faults.
 
 
 def fuzzing_of(
     state: FuzzState,
     backend: str,
     operators: Sequence[str],
-    baseline: Sequence[Cell] | None,
+    baseline: Baseline | None,
+    covered: Verdict,
     notes: Sequence[str],
     **facts: Any,
 ) -> Fuzzing:
     best = state.best()
+    # Another seed finds the same fault under another subject, so any of this backend's counts.
+    known = baseline.faults_of(backend) if baseline else []
     cells = []
     support = []
-    # Another seed finds the same fault under another subject, so any of the baseline's counts.
-    before = Cell(
-        GRAPHS, backend, "fault", faults=tuple(one for cell in baseline or () for one in cell.faults)
-    )
-    waiting = {one.cause for subject in state.subjects.values() for one in subject.pending} - best.keys()
     for name, subject in sorted(state.subjects.items()):
-        causes = dict.fromkeys(
-            [one.cause for one in subject.findings]
-            + [one.cause for one in subject.pending]
-            + subject.known_causes
-        )
-        faults = tuple(best[cause].fault for cause in causes if cause in best)
-        right = sum(number for trial, number in subject.trials.items() if trial.outcome == "right")
-        failed = sum(
-            n for trial, n in subject.trials.items() if trial.outcome not in ("right", "unsupported")
-        )
         if name in operators and subject.trials:
-            support.append(support_row(backend, name, subject.trials, right, subject.trials.total()))
-        if not (right or failed or faults):
-            continue
-        said = [one.message for one in faults] + [one.message for one in subject.pending]
-        message = (
-            shorten(without_paths(said[0]), 400) if said else f"{right:,} of {right + failed:,} are right."
-        )
-        cell = Cell(name, backend, "fault" if faults else "fail" if failed else "pass", message, faults)
-        # Which failures are left undiagnosed depends on the machine's speed, so a gate must not.
-        cells.append(
-            replace(
-                cell,
-                new=bool(failed or faults) if baseline is None else bool(faults) and is_new(cell, before),
+            support.append(
+                support_row(backend, name, subject.trials, _right(subject), subject.trials.total())
             )
-        )
-    has_run = any(
-        one.outcome in ("right", "wrong") for subject in state.subjects.values() for one in subject.trials
-    )
-    verdict: Literal["pass", "fail", "undecided"] = "pass"
-    if any(cell.new and cell.faults for cell in cells):
-        verdict = "fail"
-    elif not has_run or any(cell.new for cell in cells):
-        verdict = "undecided"
+        if (cell := _cell_of(name, backend, subject, best)) is not None:
+            is_new = not are_known(cell.faults, known) or _has_new_failures(cell, baseline)
+            cells.append(replace(cell, new=is_new))
+    verdict = replace(covered, fails=not all(are_known(cell.faults, known) for cell in cells))
+    waiting = {one.cause for subject in state.subjects.values() for one in subject.pending} - best.keys()
+    said = [*notes, *covered.gaps]
     if waiting:
-        notes = [
-            *notes,
-            f"{count(len(waiting), 'more failure')} got no diagnosis yet. Run it again to go on.",
-        ]
-    elif verdict == "undecided" and has_run:
-        notes = [*notes, "Some cases failed, and no node could be blamed. `results` names their subjects."]
+        said.append(f"{count(len(waiting), 'more failure')} got no diagnosis yet. Run it again to go on.")
+    if any(cell.new for cell in cells) and not verdict.fails:
+        verdict = verdict.doubting(_UNBLAMED)
+        said.append(_UNBLAMED)
     return Fuzzing(
-        verdict,
+        verdict.word("pass", "fail"),
         tuple(cells),
         tuple(sorted(merge(cells), key=_place_in_report)),
         tuple(support),
         has_baseline=baseline is not None,
         cases=state.cases,
         undiagnosed=len(waiting),
-        notes=(*notes, *([] if has_run else [_NOTHING_RAN])),
+        notes=tuple(dict.fromkeys(said)),
         **facts,
     )
+
+
+def _cell_of(name: str, backend: str, subject: SubjectStats, best: Mapping[str, FuzzFinding]) -> Cell | None:
+    causes = [
+        *(one.cause for one in subject.findings),
+        *(one.cause for one in subject.pending),
+        *subject.known_causes,
+    ]
+    faults = tuple(best[cause].fault for cause in dict.fromkeys(causes) if cause in best)
+    right = _right(subject)
+    failed = sum(n for trial, n in subject.trials.items() if trial.outcome not in ("right", "unsupported"))
+    if not (right or failed or faults or subject.pending):
+        return None
+    said = [*(one.message for one in faults), *(one.message for one in subject.pending)]
+    message = shorten(without_paths(said[0]), 400) if said else f"{right:,} of {right + failed:,} are right."
+    unexplained = [*(one.cause for one in subject.pending), *subject.diagnoses]
+    is_complete = all(cause in best for cause in unexplained) and bool(faults or not failed)
+    cases = Coverage("case", right + failed + len(subject.pending), right)
+    word: CellVerdict = Verdict((cases,), fails=bool(faults or failed or subject.pending)).word(
+        "pass", "fail"
+    )
+    share = failed / max(1, right + failed)
+    return Cell(
+        name, backend, "fault" if faults else word, message, faults, error=share, is_complete=is_complete
+    )
+
+
+def _has_new_failures(cell: Cell, baseline: Baseline | None) -> bool:
+    """Failures that no fault explains may be anything, unless the baseline had as many in this subject."""
+    if cell.verdict == "pass" or cell.is_complete:
+        return False
+    before = baseline.row_of(cell) if baseline else None
+    return before is None or before.verdict == "pass" or is_worse(cell, before, _CHANCE)
+
+
+def _right(subject: SubjectStats) -> int:
+    return sum(number for trial, number in subject.trials.items() if trial.outcome == "right")
 
 
 def _place_in_report(fault: MergedFault) -> tuple[bool, bool, bool]:

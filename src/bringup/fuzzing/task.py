@@ -1,80 +1,113 @@
-"""One turn of `fuzz`, in a process of its own. Its workers serve every case and every diagnosis."""
+"""One task of `fuzz`, in a process of its own. Its workers serve every case and every diagnosis."""
 
-import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from bringup.comparison.first_check import ModelCheck
 from bringup.comparison.oracle import Oracle, ProbeSettings
 from bringup.comparison.runner import BackendRunner, TimeLimit
-from bringup.diagnosis.job import diagnose_job
+from bringup.diagnosis.handler import IsKnown
+from bringup.diagnosis.job import diagnose_context
+from bringup.diagnosis.reproducer import Reproducers
 from bringup.diagnosis.result import Fault
-from bringup.errors import InputError, ModelError, OutOfTimeError
-from bringup.frame.context import JobContext
+from bringup.errors import DeviceError, InputError, ModelError, OutOfTimeError, UndecidedError
+from bringup.frame.frame import Frame
 from bringup.frame.options import Settings
 from bringup.frame.wiring import open_backend, reference_of
 from bringup.fuzzing.cases import CaseRunner
-from bringup.fuzzing.loop import FuzzLoop, IsKnown
+from bringup.fuzzing.loop import EarlierFinding, FuzzLoop, FuzzTask
 from bringup.fuzzing.onnx_runner import OnnxCaseRunner
+from bringup.fuzzing.state import FuzzFinding, FuzzState
 from bringup.sweeping.result import CellFault
 from bringup.sweeping.task import Task, TaskResult, listed_fault, reproducer_files
+from bringup.text import without_paths
 from bringup.values.compare import Tolerance
 from bringup.workers.staging import ModelFiles
-from bringup.workers.workspace import Workspace
+
+_REFERENCE_SECONDS = 20  # A generated case is tiny, so one that takes longer is not worth waiting for.
 
 
-def take_turn(task: Task, folder: Path) -> TaskResult:
-    options = dict(task.options)
-    files = dict[str, bytes]()
-    turn = options.pop("turn")
-    settings = Settings(**options, jobs=1)
-    tested = open_backend(task.backend, settings.device)
-    trusted = reference_of(tested, settings.reference)
-    with Workspace(settings.budget, settings.memory_limit) as workspace:
-        pools = workspace.start(tested), workspace.start(trusted, limited=False)
+@dataclass(frozen=True)
+class TaskReport:
+    state: FuzzState
+    left_to_host: str | None  # As in `FuzzLoop`.
+    lost: str  # Why it could not go on, such as a device that is gone; or nothing.
 
-        def open_job(model: Any, inputs: Any) -> JobContext:
-            return JobContext(model, replace(settings, inputs=inputs), (tested, trusted), pools, workspace)
 
-        def open_check(model: Any) -> tuple[ModelCheck, Oracle]:
-            check = (job := open_job(model, None)).prepare()
-            return check, job.oracle(check)
+def run_task(task: Task, folder: Path) -> TaskResult:
+    plan: FuzzTask = task.plan
+    lost = ""
+    with Frame(Settings(**task.options)) as frame:
+        process = _Process(frame, task, folder)
+        loop = FuzzLoop(plan, process.case_runner(), process.diagnose)
+        try:
+            for earlier in plan.earlier:
+                process.try_again(plan, earlier)
+            loop.run()
+        except UndecidedError as error:  # The wrong answers that were seen until then still count.
+            lost = str(error)
+    return TaskResult([], process.files, TaskReport(plan.state, loop.left_to_host, lost))
 
-        def diagnose(
-            name: str, model: Any, inputs: Any, is_known: IsKnown
-        ) -> Sequence[tuple[Fault, CellFault]]:
-            try:
-                job = open_job(model, inputs)
-                found = diagnose_job(
-                    job,
-                    folder / name,
-                    time.monotonic(),
-                    use_cache=False,
-                    is_known=is_known,
-                    writes_report=False,
-                )
-            except (InputError, ModelError):  # Loading is stricter than the reference, which took the case.
-                return ()
-            if not (found.finished or found.faults):
-                raise OutOfTimeError("The budget is spent.")
-            files.update(reproducer_files(folder / name, name))
-            return [(fault, listed_fault(fault, name)) for fault in found.faults]
 
-        runner: CaseRunner
-        if tested.takes == "onnx":
-            staged = ModelFiles(workspace.folder)
-            runner = OnnxCaseRunner(
-                BackendRunner(tested, pools[0], staged, TimeLimit(settings.timeout)),
-                BackendRunner(trusted, pools[1], staged, TimeLimit(settings.timeout or 20)),
-                ProbeSettings(
-                    Tolerance(settings.rtol, settings.atol), max(tested.rounding, trusted.rounding)
-                ),
-            )
-        else:
+class _Process:
+    def __init__(self, frame: Frame, task: Task, folder: Path) -> None:
+        self.files: dict[str, bytes] = {}  # Of the new reproducers.
+        self._frame = frame
+        self._folder = folder
+        tested = open_backend(task.backend, frame.settings.device)
+        self._workers = frame.start_workers(tested, reference_of(tested, frame.settings.reference))
+
+    def case_runner(self) -> CaseRunner:
+        workers = self._workers
+        settings = self._frame.settings
+        if workers.tested.takes != "onnx":
             from bringup.fuzzing.torch_runner import TorchCaseRunner
 
-            runner = TorchCaseRunner(open_check, workspace.folder)
-        FuzzLoop(turn, runner, diagnose).run()
-    return TaskResult([], files, turn.state)
+            return TorchCaseRunner(self._open_check, self._frame.workspace.folder)
+        files = ModelFiles(self._frame.workspace.folder)
+        patience = TimeLimit(settings.timeout or _REFERENCE_SECONDS)
+        rounding = max(workers.tested.rounding, workers.trusted.rounding)
+        return OnnxCaseRunner(
+            BackendRunner(workers.tested, workers.tested_pool, files, TimeLimit(settings.timeout)),
+            BackendRunner(workers.trusted, workers.trusted_pool, files, patience),
+            ProbeSettings(Tolerance(settings.rtol, settings.atol), rounding),
+        )
+
+    def diagnose(
+        self, name: str, model: Any, inputs: Any, is_known: IsKnown
+    ) -> Sequence[tuple[Fault, CellFault]]:
+        frame = self._frame
+        (home := self._folder / name).mkdir(parents=True, exist_ok=True)
+        try:
+            context = frame.context(model, self._workers, inputs=inputs)
+            found = diagnose_context(frame, context, Reproducers(home), is_known=is_known)
+        except (InputError, ModelError):  # Loading is stricter than the reference, which took the case.
+            return ()
+        if isinstance(frame.stop, DeviceError | OutOfTimeError) and not found.faults:
+            raise frame.stop
+        self.files.update(reproducer_files(home, name))
+        return [(fault, listed_fault(fault, name)) for fault in found.faults]
+
+    def try_again(self, plan: FuzzTask, earlier: EarlierFinding) -> None:
+        """Take a finding over if its reproducer fails today, and in the same way."""
+        (inputs := self._frame.workspace.folder / "earlier.npz").write_bytes(earlier.inputs)
+        try:
+            context = self._frame.context(earlier.model, self._workers, inputs=inputs)
+            check = context.prepare()
+            failure = context.oracle(check).judge(check.samples[0].case)
+        except (InputError, ModelError):
+            return
+        finding = earlier.finding
+        if failure is not None and failure.kind == finding.fault.kind:
+            fault = replace(finding.fault, message=without_paths(failure.message))
+            plan.state.subjects[earlier.subject].findings.append(
+                FuzzFinding(fault, finding.confidence, finding.cause)
+            )
+            plan.known[finding.cause] = finding.confidence
+
+    def _open_check(self, model: Any) -> tuple[ModelCheck, Oracle]:
+        context = self._frame.context(model, self._workers)
+        check = context.prepare()
+        return check, context.oracle(check)

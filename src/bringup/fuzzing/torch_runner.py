@@ -10,8 +10,8 @@ import torch
 
 from bringup.comparison.first_check import ModelCheck
 from bringup.comparison.oracle import Oracle
-from bringup.errors import InputError, ModelError, OutOfTimeError, UndecidedError
-from bringup.fuzzing.cases import CONFIRMED, FuzzCase, output_prefix
+from bringup.errors import DeviceError, InputError, ModelError, OutOfTimeError, UndecidedError
+from bringup.fuzzing.cases import Confidence, FuzzCase, output_prefix
 from bringup.fuzzing.draws import NotValidError
 from bringup.fuzzing.torch_calls import Script
 from bringup.search.failure import Failure
@@ -56,7 +56,7 @@ class TorchCaseRunner:
         try:
             check, oracle = self._open_check(self._written(cases))
             comparison = check.run()
-        except OutOfTimeError:
+        except (OutOfTimeError, DeviceError):
             raise
         except (ModelError, InputError, UndecidedError) as error:  # The export failed, or is wrong itself.
             raise NotValidError from error
@@ -71,8 +71,11 @@ class TorchCaseRunner:
             else outcome.failure
         )
 
-    def confidence(self, case: FuzzCase, failure: Failure) -> int | None:
-        return CONFIRMED  # Eager PyTorch is the specification.
+    def confidence(self, case: FuzzCase, failure: Failure) -> Confidence | None:
+        return Confidence.CONFIRMED  # Eager PyTorch is the specification.
+
+    def left_to_host(self, case: FuzzCase) -> str:
+        return ""  # The check in `probe` has asked that, and a case that it did not pass is not counted.
 
     def ruined_type(self, case: FuzzCase) -> str:
         return ""

@@ -12,7 +12,7 @@ from bringup.errors import UsageError
 from bringup.graph.assembly import Assembly
 from bringup.graph.cut import initializer
 from bringup.graph.refine import describe_values, set_description
-from bringup.graph.schemas import same_typed_inputs, type_variables, variable_at
+from bringup.graph.schemas import operand_types, same_typed_inputs
 from bringup.graph.shapes import Dim, contradiction
 from bringup.graph.walk import name_of
 from bringup.text import quote
@@ -70,17 +70,12 @@ def new_node(
 
     Arrays become constants. So do Python's numbers and lists, in the type of the operands beside them.
     """
-    variables = type_variables(domain, op_type)[0]
-    dtypes = {
-        variable_at(variables, place): dtype
-        for place, given in enumerate(inputs)
-        if variables and isinstance(given, ir.Value) and (dtype := _element_type(given))
-    }
+    known = [_element_type(given) if isinstance(given, ir.Value) else None for given in inputs]
     values = [
         given
         if given is None or isinstance(given, ir.Value)
-        else constant(given, None if hasattr(given, "dtype") else dtypes.get(variable_at(variables, place)))
-        for place, given in enumerate(inputs)
+        else constant(given, None if hasattr(given, "dtype") else dtype)
+        for given, dtype in zip(inputs, operand_types(domain, op_type, known), strict=True)
     ]
     try:
         given = {key: ir.tensor(v) if isinstance(v, np.ndarray) else v for key, v in attributes.items()}

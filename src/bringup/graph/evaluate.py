@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from onnx import helper
 
 from bringup.graph.run_time_sizes import corrected_types
+from bringup.graph.schemas import output_types
 from bringup.graph.shapes import Dims, Inferred, from_type_proto, to_type_proto
 from bringup.graph.walk import name_of, writes
 from bringup.ort_corrections import corrected
@@ -77,9 +78,6 @@ def infer_node(
     proto = ir.serde.serialize_node(node)
     types = {name: to_type_proto(one) for name, one in inputs.items()}
     data = {name: onnx.numpy_helper.from_array(array) for name, array in constants.items()}
-    try:
-        results = onnx.shape_inference.infer_node_outputs(schema, proto, types, data)
-    except Exception as error:  # ONNX's C++ throws several kinds.
-        raise ValueError(str(error)) from error
+    results = output_types(schema, proto, types, data)
     results |= corrected_types(proto, types | results, constants.get)
     return {name: from_type_proto(kind) or Inferred(None, None) for name, kind in results.items()}

@@ -57,7 +57,7 @@ def save(
         if writes_external_data(model, path, external_data):
             data_path = data_path_of(path)
             refuse_overwrite(data_path, sources)
-            _refuse_anothers_weights(path, data_path)
+            refuse_anothers_weights(path, data_path)
             with atomic_write(data_path) as data:
                 file.write(to_proto(copy_model(model, WeightFile(data_path, data))).SerializeToString())
         else:
@@ -97,7 +97,7 @@ def _inline(model: ir.Model) -> onnx.ModelProto:
     return to_proto(copy_model(model, in_memory) if data_files(model) else model)
 
 
-def _refuse_anothers_weights(path: Path, data_path: Path) -> None:
+def refuse_anothers_weights(path: Path, data_path: Path) -> None:
     """A model that was renamed or copied still reads the data file that has its old name."""
     if not os.path.lexists(data_path):
         return

@@ -2,10 +2,17 @@
 
 import functools
 import os
-from typing import Any
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
+import numpy as np
 import onnx
 import onnx_ir as ir
+
+from bringup.text import printable, shorten
+
+Type = TypeVar("Type")
 
 
 @functools.cache
@@ -56,3 +63,43 @@ def same_typed_inputs(value: ir.Value) -> list[ir.Value]:
         for place, given in enumerate(node.inputs)
         if given is not None and wanted and variable_at(inputs, place) == wanted
     ]
+
+
+def operand_types(domain: str, op_type: str, known: Sequence[Type | None]) -> list[Type | None]:
+    """Return each operand's type: its own, or else that of one which the schema gives the same type."""
+    variables = type_variables(domain, op_type)[0]
+    places = [variable_at(variables, place) for place in range(len(known))]
+    bound: dict[str, Type] = {}
+    for variable, dtype in zip(places, known, strict=True):
+        if variable and dtype is not None:
+            bound.setdefault(variable, dtype)
+    return [
+        bound.get(variable or "") if own is None else own for variable, own in zip(places, known, strict=True)
+    ]
+
+
+def attribute_for(schema: onnx.defs.OpSchema, name: str, setting: Any) -> onnx.AttributeProto:
+    """Return an attribute of the type that the schema declares, whatever kind of number it is given as."""
+    kind: Any = schema.attributes[name].type
+    if kind.name == "TENSOR":
+        return onnx.helper.make_attribute(name, onnx.numpy_helper.from_array(np.asarray(setting)))
+    convert: Callable[[Any], Any] = {"INT": int, "FLOAT": float}.get(
+        kind.name.removesuffix("S"), lambda text: text
+    )
+    value = list(map(convert, setting)) if kind.name.endswith("S") else convert(np.asarray(setting).item())
+    return onnx.helper.make_attribute(name, value, attr_type=kind.value)
+
+
+def output_types(
+    schema: onnx.defs.OpSchema,
+    node: onnx.NodeProto,
+    types: dict[str, onnx.TypeProto],
+    constants: dict[str, onnx.TensorProto],
+    opset: int | None = None,
+) -> dict[str, onnx.TypeProto]:
+    """Infer a node's outputs from its inputs. Raises ValueError, with ONNX's reason, if it is not valid."""
+    imports = None if opset is None else [onnx.helper.make_opsetid("", opset)]
+    try:
+        return onnx.shape_inference.infer_node_outputs(schema, node, types, constants, opset_imports=imports)
+    except Exception as error:  # ONNX's C++ throws several kinds.
+        raise ValueError(shorten(printable(re.sub(r"\[\w+\] ", "", str(error))), 200)) from error

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -122,3 +123,11 @@ def to_markdown(result: Offload) -> str:
     lines = [" | ".join(special.sub(r"\\\g<0>", printable(cell)) for cell in row) for row in rows]
     lines.insert(1, " | ".join(["---"] * 3 + ["--:"] * 6 + ["---"]))
     return "".join(f"| {line} |\n" for line in lines)
+
+
+def print_in_form(result: Offload, form: str, rejected: bool) -> None:
+    if form == "table":
+        print_offload(result, rejected)
+    else:
+        sys.stdout.write(offload_csv(result) if form == "csv" else to_markdown(result))
+        print_closing(Screen(stderr=True), result)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from bringup.results.rewrites import Equivalence
+from bringup.results.verdict import Judged
 
 Mode = Literal["exact", "flexible"]
 
@@ -65,9 +66,13 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Offload:
+class Offload(Judged):
     results: tuple[Placement, ...]
     shared: bool  # Whether the targets divided each model among them.
     output: Path | None
     check: Equivalence | None  # Of the written model.
     notes: tuple[str, ...]
+
+    @property
+    def exit_status(self) -> int:
+        return 0 if self.check is None else self.check.exit_status

@@ -1,6 +1,5 @@
 """`offload -b`: asking a real toolchain how much of a model it takes."""
 
-import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,11 +10,13 @@ import onnx_ir as ir
 from bringup.backends.abilities import Assignment, Assigns
 from bringup.backends.base import Backend
 from bringup.backends.registry import names_with
+from bringup.comparison.runner import TimeLimit
 from bringup.errors import BackendError
+from bringup.formats.dialect import Dialect
 from bringup.formats.opened import Opened
-from bringup.formats.registry import open_model
-from bringup.formats.sources import ModelSource
+from bringup.formats.sources import ModelSource, dialect_named
 from bringup.formats.tflite import structure_of
+from bringup.frame.frame import Frame
 from bringup.frame.wiring import require_dialect
 from bringup.offloading.reported import Reported
 from bringup.offloading.result import Mode
@@ -23,20 +24,17 @@ from bringup.offloading.search import OffloadSearch
 from bringup.output import expanded
 from bringup.rules.rule import Rule
 from bringup.text import listing
-from bringup.values.given import OneInput
+from bringup.workarounds.decomposing import decompositions
 from bringup.workarounds.rewrites import Workaround, by_rules, library_rules
 from bringup.workers import calls
 from bringup.workers.messages import Call, Reply, answer_of
 from bringup.workers.staging import ModelFiles
-from bringup.workers.workspace import Workspace
 
 
 class Toolchain:
     """A backend that is asked where operators go. It runs in a worker, as it does in any other job."""
 
-    def __init__(
-        self, backend: Backend, workspace: Workspace, rules: Sequence[Rule], approximate: bool
-    ) -> None:
+    def __init__(self, frame: Frame, backend: Backend, rules: Sequence[Rule], approximate: bool) -> None:
         if not backend.can(Assigns):
             raise BackendError(
                 f"{backend.label} does not say which nodes an accelerator takes. Use "
@@ -48,23 +46,29 @@ class Toolchain:
             *rules,
             *(rule for rule in library_rules(approximate=approximate) if rule not in rules),
         ]
-        self._pool = workspace.start(backend)
-        self._files = ModelFiles(workspace.folder)
+        self._pool = frame.workspace.start(backend)
+        self._files = ModelFiles(frame.workspace.folder)
+        self._frame = frame
+
+    @property
+    def _dialect(self) -> Dialect:
+        return dialect_named(self.backend.takes)
 
     def native_file(self, source: ModelSource) -> Path | None:
         path = expanded(Path(source)) if isinstance(source, str | os.PathLike) else Path()
         return path if path.suffix and path.suffix.lower() == self.backend.native_suffix else None
 
-    def open(self, source: ModelSource, params: OneInput | None) -> Opened:
+    def open(self, source: ModelSource, beside: Sequence[ModelSource]) -> Opened:
         if path := self.native_file(source):
+            self._frame.reads([path])
             return Opened(structure_of(path), str(source), (path,), ())
         require_dialect(self.backend, source)
-        return open_model(source, params, self.backend.takes)
+        return self._frame.open_model(source, self.backend.takes, beside=beside)
 
     def answers(self, source: ModelSource, model: ir.Model, modes: Sequence[Mode]) -> Iterator[Reported]:
         """Yield an answer for each mode. Raises RunError if the toolchain fails on the model as it is."""
         native = self.native_file(source)
-        reply = self._ask_about(native.absolute()) if native else self._ask(model)
+        reply = self._ask_about(native.absolute(), model) if native else self._ask(model)
         exact = Reported(model, answer_of(reply, self.backend.label))
         for mode in modes:
             yield (answer := exact if mode == "exact" or native else self._rewritten(exact))
@@ -84,7 +88,7 @@ class Toolchain:
 
         loose = {rule.name for rule in self._rules if rule.approximate}
         search = OffloadSearch(
-            exact.model, ask, self._rewrites, loose, tries_alone=self.backend.takes == "fx"
+            exact.model, ask, self._rewrites, loose, tries_alone=not self._dialect.takes_rules
         )
         improved = search.improved(exact)
         if search.is_exhausted:
@@ -96,15 +100,15 @@ class Toolchain:
         return improved
 
     def _rewrites(self, nodes: Sequence[ir.Node]) -> Iterator[Workaround]:
-        if self.backend.takes == "onnx":
+        if self._dialect.takes_rules:
             return by_rules(nodes, self._rules)
-        from bringup.workarounds.pytorch import decompositions
-
-        return decompositions()
+        return decompositions(self._dialect.repair)
 
     def _ask(self, model: ir.Model) -> Reply:
         with self._files.temporary(model) as path:
-            return self._ask_about(path)
+            return self._ask_about(path, model)
 
-    def _ask_about(self, path: Path) -> Reply:
-        return self._pool.call(Call(calls.assign, (path,)), math.inf)
+    def _ask_about(self, path: Path, model: ir.Model) -> Reply:
+        # A hang is no finding here, so the default limit only keeps the job from never ending.
+        seconds = self._frame.settings.timeout or TimeLimit(is_trusted=True).seconds(model, [])
+        return self._pool.call(Call(calls.assign, (path,)), seconds)

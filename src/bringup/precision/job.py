@@ -1,96 +1,107 @@
 """`compare`: how much worse is a changed model than its original, and which layers lost the accuracy?"""
 
+from __future__ import annotations
+
 import math
 import os
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Unpack
+from typing import TYPE_CHECKING
 
 from bringup.backends.registry import BackendSpec
-from bringup.errors import OutOfTimeError, UndecidedError
 from bringup.formats.sources import ModelSource
-from bringup.frame.options import Options, Settings
-from bringup.frame.startup import start_job
-from bringup.frame.wiring import open_backend, require_onnx
-from bringup.output import OutputFolder
+from bringup.frame.declaration import Command, job
+from bringup.frame.frame import Frame
+from bringup.frame.option import argument
+from bringup.frame.options import (
+    JUDGING,
+    backend_option,
+    folder_option,
+)
+from bringup.frame.wiring import (
+    open_backend,
+    require_onnx,
+)
 from bringup.precision.result import ModelComparison
-from bringup.report.json import claim_report, write_report
-from bringup.results.samples import Progress
+
+if TYPE_CHECKING:
+    from bringup.frame.context import JobContext
+    from bringup.precision.model_pair import ModelPair
+    from bringup.precision.study import LayerEffects
 
 _EXPLAINED = 16  # For so many layers a run tells whether the weights or the quantiser do the harm.
 _RANKING_SHARE = 0.8  # Of a budget. The rest is for explaining the layers that were measured.
 
 
+@job(
+    (*JUDGING, "on_progress"),
+    Command(
+        "Loading",
+        "precision.report:print_comparison",
+        ["compare f32.onnx int8.onnx --inputs samples/ -o out"],
+    ),
+)
 def compare(
-    original: ModelSource,
-    changed: ModelSource,
-    backend: BackendSpec | None = None,
-    output: str | os.PathLike[str] | None = None,
-    *,
-    on_progress: Callable[[Progress], None] | None = None,
-    **options: Unpack[Options],
+    frame: Frame,
+    original: ModelSource = argument("ORIGINAL"),
+    changed: ModelSource = argument("CHANGED"),
+    backend: BackendSpec | None = backend_option(
+        help="Run CHANGED here too, judge that, and tell the backend's share of the loss."
+    ),
+    output: str | os.PathLike[str] | None = folder_option("the report, with its plots", None),
 ) -> ModelComparison:
-    """Compare a quantised, converted or optimised model with its original, and rank its layers.
+    """Find which layers of a quantised, float16 or optimised model lost accuracy.
 
-    Both run on the reference. With `backend`, the verdict is on what the changed model gives there.
-    With `output`, the report is written in that folder. Raises BringupError on bad input.
+    Both models run on the reference. Layers are ranked by their effect on the outputs, each with its cause.
     """
-    started = time.monotonic()
-    settings = Settings(**options)
-    tested = require_onnx(
-        open_backend(settings.reference if backend is None else backend), "compare two models"
-    )
-    with start_job(original, tested, settings) as job, ExitStack() as stack:
-        from bringup.comparison.conversion import verified
-        from bringup.comparison.low_precision import find_overflow
-        from bringup.formats.registry import open_model
-        from bringup.precision.model_pair import ModelPair
-        from bringup.precision.ranking import alignment_of, caveats, ranked_layers
-        from bringup.precision.study import study
+    if backend is None:
+        frame.refuse(["device"], "says where the backend of -b runs, and there is none")
+    tested = open_backend(frame.settings.reference if backend is None else backend)
+    context = frame.start(original, require_onnx(tested, "compare two models"), beside=[changed])
+    from bringup.precision.model_pair import ModelPair
+    from bringup.precision.ranking import alignment_of, ranked_layers
 
-        opened = verified(open_model(changed))
-        folder = (
-            None
-            if output is None
-            else stack.enter_context(OutputFolder(output, [*job.files, *opened.files]).held())
-        )
-        if folder:
-            claim_report(folder)
-        versions = ModelPair.of(job.prepare(), job.source, opened.model, has_backend=backend is not None)
-        comparison, share = versions.compare_all()
-        meter = versions.meter(versions.check.samples, on_progress)
-        found = None
-        notes = []
-        finished = True
-        try:
-            deadline = started + _RANKING_SHARE * (settings.budget or math.inf)
-            overflow = find_overflow(job.reference, versions.changed, meter.samples[0].case.feeds, 0.0)
-            error = meter.measure(versions.changed.model, {}).error
-            found = study(job.source.graph.model, versions.changed.model, meter, deadline, _EXPLAINED)
-            notes = [*([str(overflow)] if overflow else []), *caveats(found, error)]
-            finished = time.monotonic() < deadline
-        except UndecidedError as stop:
-            notes = [f"No layer is ranked. {stop}"]
-            finished = not isinstance(stop, OutOfTimeError)
-        layers = ranked_layers(found) if found else []
-        first = min(layers, key=lambda layer: layer.depth, default=None)
-        result = ModelComparison(
-            comparison.verdict,
-            job.labels[0],
-            opened.label,
-            job.labels[2],
-            versions.criterion,
-            comparison.metrics,
-            tuple(layers),
-            first.place if first else None,
-            *(alignment_of(found) if found else (0, 0)),
-            backend=share,
-            samples=comparison.results,
-            finished=finished,
-            seconds=time.monotonic() - started,
-            **job.caveats(comparison, filter(None, [comparison.doubt, *notes, *opened.notes])),
-        )
-        if folder:
-            write_report(folder.path, result, "precision/report")
-    return result
+    opened = frame.open_model(changed, beside=[original])
+    folder = None if output is None else frame.output_folder(output)
+    pair = ModelPair.of(context.prepare(), context.source, opened.model, has_backend=backend is not None)
+    comparison, share = pair.compare_all()
+    # The verdict is known by now, so whatever ends the ranking takes nothing from it.
+    deadline = frame.started + _RANKING_SHARE * (frame.settings.budget or math.inf)
+    found = None
+    with frame.stoppable():
+        found, notes = _study(frame, context, pair, deadline)
+    if found is None:
+        notes = [f"No layer is ranked. {frame.why_stopped}"]
+    layers = ranked_layers(found) if found else []
+    first = min(layers, key=lambda layer: layer.depth, default=None)
+    result = ModelComparison(
+        comparison.verdict,
+        context.labels[0],
+        opened.label,
+        context.labels[2],
+        pair.criterion,
+        comparison.metrics,
+        tuple(layers),
+        first.place if first else None,
+        *(alignment_of(found) if found else (0, 0)),
+        backend=share,
+        samples=comparison.results,
+        finished=frame.finished and time.monotonic() < deadline,
+        seconds=frame.seconds,
+        **context.caveats(comparison, filter(None, [comparison.doubt, *notes, *opened.notes])),
+    )
+    return frame.publish(folder, result, "precision/report")
+
+
+def _study(
+    frame: Frame, context: JobContext, pair: ModelPair, deadline: float
+) -> tuple[LayerEffects, list[str]]:
+    """Return each layer's effect, and the notes on them."""
+    from bringup.comparison.low_precision import find_overflow
+    from bringup.precision.ranking import caveats
+    from bringup.precision.study import study
+
+    meter = pair.meter(pair.check.samples, frame.progress)
+    overflow = find_overflow(context.reference, pair.changed, meter.samples[0].case.feeds, 0.0)
+    error = meter.measure(pair.changed.model, {}).error
+    found = study(context.source.graph.model, pair.changed.model, meter, deadline, _EXPLAINED)
+    return found, [*([str(overflow)] if overflow else []), *caveats(found, error)]

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 
 from bringup.results.drawings import Histogram
 from bringup.results.samples import NotCompared, SampleResult
+from bringup.results.verdict import Judged
 
 Cause: TypeAlias = Literal[
     "mask",
@@ -67,7 +68,7 @@ class BackendShare:
 
 
 @dataclass(frozen=True)
-class ModelComparison:
+class ModelComparison(Judged):
     verdict: Literal["pass", "fail", "undecided"]
     original: str
     changed: str

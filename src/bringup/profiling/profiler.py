@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from bringup.comparison.compare import compare
 from bringup.comparison.first_check import ModelCheck
 from bringup.comparison.oracle import Oracle
+from bringup.comparison.outcomes import Comparison
 from bringup.comparison.recording import record, with_dynamic_dims, work_of
 from bringup.comparison.runner import BackendRunner, RunOptions
 from bringup.diagnosis.issue import slowness_text
@@ -46,6 +47,7 @@ class Profiler:
     reproducers: Reproducers
     on_status: Callable[[str], None]
     result: Profile
+    comparison: Comparison | None = None  # Of the whole model's outputs, once that is made.
 
     def run(self) -> None:
         case = self.check.samples[0].case
@@ -63,11 +65,12 @@ class Profiler:
         self.on_status("Timing the whole model")
         policy = replace(check.policy, excuses_drift=True, rounding=self.oracle.settings.rounding)
         found = compare(check.expected, replace(check.actual, options=_TIMED), check.samples[:1], policy)
+        self.comparison = found
         self._set(timing=found.timing, compile_seconds=found.compile_seconds)
         if failure := found.outcomes[0].failure:
             message = without_paths(failure.message)
             if is_fault(failure):
-                self._set(verdict="fail", message=f"{failure.kind}: {message}")
+                self._set(message=f"{failure.kind}: {message}")
             else:
                 self._note(f"Rounding makes the outputs drift: {message}")
         if found.timing:
@@ -141,7 +144,7 @@ class Profiler:
                 folder = draft.publish(folder_name(SLOW, layer.ops), SLOW, issue)
             slowest = SlowLayer(layer.nodes, layer.ops, ours, theirs, folder)
             self._set(slowest=slowest)
-            if oracle.backend.takes == "onnx" and self.result.verdict != "fail":
+            if oracle.graph.dialect.takes_rules and not self.result.message:
                 search = FasterSearch(oracle, program, lambda rule: self.on_status(f"Trying rules: {rule}"))
                 faster = search.run(nodes, ours, case, whole)
                 self._set(slowest=replace(slowest, rules_tried=tuple(search.tried), faster=faster))

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from bringup.results.samples import NotCompared
 from bringup.results.timing import Timing
+from bringup.results.verdict import Judged
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,9 @@ class SlowLayer:
 
 
 @dataclass(frozen=True)
-class Profile:
-    # `fail`: the outputs are wrong, or there are none. `undecided`: the budget ended it early.
+class Profile(Judged):
+    # `fail`: the outputs are wrong, or there are none. `undecided`: it ended early, or they
+    # could not be compared.
     verdict: Literal["measured", "fail", "undecided"]
     model: str
     backend: str
@@ -53,5 +56,6 @@ class Profile:
     layers: tuple[LayerTime, ...] = ()  # The costliest first.
     accounted: float | None = None  # The sum of the layers, as a share of the whole.
     slowest: SlowLayer | None = None
-    message: str = ""  # Why it fails.
+    message: str = ""  # Why it fails, or is undecided.
     notes: tuple[str, ...] = ()
+    not_compared: tuple[NotCompared, ...] = ()

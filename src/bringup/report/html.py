@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from bringup.output import OutputFolder, begins_with, write_text
+from bringup.output import write_text
+from bringup.output_folder import OutputFolder, begins_with
 from bringup.text import byte_size, count, duration, listing, printable, share, shorten
 
 if TYPE_CHECKING:

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bringup.output import OutputFolder, write_text
+from bringup.output import write_text
+from bringup.output_folder import OutputFolder
 from bringup.report.html import PAGE, claim_page, write_page
 
 SCHEMA = 1
@@ -40,7 +41,8 @@ def claim_report(folder: OutputFolder) -> None:
     claim_page(folder, PAGE)
 
 
-def write_report(folder: Path, result: Any, template: str) -> None:
+def write_report(folder: OutputFolder, result: Any, template: str) -> None:
     """Write a job's result to its folder, as JSON and as a page."""
-    write_text(folder / REPORT, to_json(result) + "\n")
-    write_page(folder / PAGE, template, result)
+    with folder.replacing(REPORT, PAGE):
+        write_text(folder.path / REPORT, to_json(result) + "\n")
+        write_page(folder.path / PAGE, template, result)

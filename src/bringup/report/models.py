@@ -40,5 +40,6 @@ def print_outcome(
             screen.line((check.message, "yellow"))
     if output is not None:
         screen.line(
-            f"Wrote {short_path(output)}{'' if check or not changed else ', not checked'}", wrap=False
+            f"Wrote {short_path(output)}{'' if check is not None or not changed else ', not checked'}",
+            wrap=False,
         )

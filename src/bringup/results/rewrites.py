@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from bringup.results.samples import NotCompared
+from bringup.results.verdict import Judged
 
 if TYPE_CHECKING:
     pass
@@ -30,8 +31,8 @@ class Skipped:
 
 
 @dataclass(frozen=True)
-class Equivalence:
-    verdict: Literal["pass", "fail"]
+class Equivalence(Judged):
+    verdict: Literal["pass", "fail", "undecided"]
     message: str  # The first difference, or a caveat on a pass.
     samples: int
     inner_values: int  # Compared besides the outputs.

@@ -1,7 +1,6 @@
 """Making the nodes of a replacement, in the form that the model's opset wants."""
 
 import functools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,12 +10,12 @@ import onnx_ir as ir
 
 from bringup.errors import UsageError
 from bringup.graph.cut import initializer
-from bringup.graph.schemas import schema_of, variable_at
+from bringup.graph.schemas import attribute_for, operand_types, schema_of, variable_at
 from bringup.graph.shapes import Inferred
 from bringup.graph.walk import name_of
 from bringup.rules.attributes import attribute_names, history
 from bringup.rules.draft import Draft, RuleDeclinedError
-from bringup.text import printable, quote, shorten, suggest
+from bringup.text import quote, suggest
 
 END = 2**63 - 1  # As the end of a slice: up to the end of the axis.
 HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -64,7 +63,7 @@ class Builder:
                 given += [None] * (formal.index(name) + 1 - len(given))
                 given[formal.index(name)] = setting
             elif name in known and not isinstance(setting, ir.Value):
-                attributes.append(_attribute(name, setting, known[name]))
+                attributes.append(ir.serde.deserialize_attribute(attribute_for(schema, name, setting)))
             elif name in attribute_names(op, "") or any(
                 p.name == name for s in history()["", op] for p in s.inputs
             ):
@@ -93,8 +92,7 @@ class Builder:
         try:
             self._draft.infer(node)
         except ValueError as error:
-            detail = shorten(printable(re.sub(r"\[\w+\] ", "", str(error))), 160)
-            raise RuleDeclinedError(f"the new {op} would not be valid: {detail}") from None
+            raise RuleDeclinedError(f"the new {op} would not be valid: {error}") from None
         self._draft.note_if_fixed(node)
         return node.outputs
 
@@ -149,27 +147,16 @@ class Builder:
         item = given[index]
         if item is None or isinstance(item, ir.Value):
             return item
-        variables = tuple(parameter.type_str for parameter in schema.inputs)
-        variable = variable_at(variables, index)
-        for place, other in enumerate(given):
-            if isinstance(other, ir.Value) and variable_at(variables, place) == variable:
-                dtype = self._dtype(other)
-                if not dtype.is_floating_point() and (np.asarray(item, dtype.numpy()) != item).any():
-                    raise RuleDeclinedError(f"a constant of the rule does not fit in {dtype.numpy()}")
-                return self.constant(item, dtype)
+        values = [one if isinstance(one, ir.Value) else None for one in given]
+        if (like := operand_types("", schema.name, values)[index]) is not None:
+            dtype = self._dtype(like)
+            if not dtype.is_floating_point() and (np.asarray(item, dtype.numpy()) != item).any():
+                raise RuleDeclinedError(f"a constant of the rule does not fit in {dtype.numpy()}")
+            return self.constant(item, dtype)
+        variable = variable_at(tuple(parameter.type_str for parameter in schema.inputs), index)
         if variable == "tensor(int64)":
             return self.constant(item, ir.DataType.INT64)
         floats = variable == "tensor(float)" or (
             not isinstance(item, np.ndarray) and np.asarray(item).dtype == float
         )
         return self.constant(item, ir.DataType.FLOAT if floats else None)
-
-
-def _attribute(name: str, setting: Any, formal: Any) -> ir.Attr:
-    kind = ir.AttributeType(formal.type.value)
-    if kind == ir.AttributeType.TENSOR:
-        return ir.AttrTensor(name, ir.tensor(setting))
-    convert = {"INT": int, "FLOAT": float, "STRING": str}[kind.name.removesuffix("S")]
-    return ir.Attr(
-        name, kind, [convert(item) for item in setting] if kind.name.endswith("S") else convert(setting)
-    )

@@ -1,10 +1,13 @@
 """From a sweep's cells to its result."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
+from bringup.results.verdict import EXIT_STATUS, Coverage, Verdict
+from bringup.search.sameness import across_models
+from bringup.sweeping.baseline import Baseline, is_new
 from bringup.sweeping.result import Cell, CellFault, MergedFault, Sweep
 from bringup.sweeping.support import support_of
 
@@ -13,7 +16,9 @@ def merge(cells: Iterable[Cell]) -> tuple[MergedFault, ...]:
     found: dict[object, list[tuple[Cell, CellFault]]] = defaultdict(list)
     for cell in cells:
         for fault in cell.faults:
-            found[cell.backend, fault.key].append((cell, fault))
+            found[cell.backend, across_models(fault.kind, fault.ops, fault.nodes, fault.message)].append(
+                (cell, fault)
+            )
     merged = []
     for group in sorted(found.values(), key=lambda group: -len(group)):
         cell, fault = group[0]
@@ -26,30 +31,38 @@ def merge(cells: Iterable[Cell]) -> tuple[MergedFault, ...]:
     return tuple(merged)
 
 
-def is_new(cell: Cell, before: Cell | None) -> bool:
-    if cell.verdict == "pass" or before is None:
-        return cell.verdict != "pass"
-    if cell.verdict == "slow":  # It is so against the baseline's own time.
-        return True
-    if cell.faults:
-        # A compiler's next build may word the same error differently, so the words do not count.
-        return not {fault.key[:2] for fault in cell.faults} <= {fault.key[:2] for fault in before.faults}
-    return cell.verdict != before.verdict
-
-
-def _verdict(cells: Sequence[Cell], finished: bool) -> Literal["pass", "fail", "error", "undecided"]:
-    new = {cell.verdict for cell in cells if cell.new}
-    if new & {"fault", "drift", "fail", "slow"}:
-        return "fail"
-    return "error" if "error" in new else "undecided" if new or not finished else "pass"
-
-
 def sweep_of(
-    cells: Sequence[Cell], baseline: Sequence[Cell] | None, *, finished: bool, resumed: int, seconds: float
+    cells: Sequence[Cell],
+    asked: int,
+    baseline: Baseline | None,
+    folders: Sequence[str],
+    *,
+    finished: bool,
+    **facts: Any,
 ) -> Sweep:
-    before = {(cell.model, cell.backend): cell for cell in baseline or ()}
-    cells = tuple(replace(cell, new=is_new(cell, before.get((cell.model, cell.backend)))) for cell in cells)
-    verdict = _verdict(cells, finished)
+    """`asked` is how many cells there should be, and `folders` are those that the models were found in."""
+    cells = tuple(
+        replace(cell, new=is_new(cell, baseline.row_of(cell) if baseline else None)) for cell in cells
+    )
+    new = Counter(EXIT_STATUS[cell.verdict] for cell in cells if cell.new)
+    judged = len(cells) - new[EXIT_STATUS["error"]] - new[EXIT_STATUS["undecided"]]
+    verdict = Verdict((Coverage("result", asked, judged),), fails=bool(new[EXIT_STATUS["fail"]]))
+    notes: list[str] = []
+    if not finished:
+        verdict = verdict.doubting("It is unfinished.")
+    if not any(cell.verdict not in ("error", "undecided") for cell in cells):
+        verdict = verdict.doubting("Nothing was compared.")
+    if baseline and len(cells) == asked:
+        verdict = verdict.covering(rows := baseline.coverage(cells, folders))
+        notes += filter(None, [rows.gap])
+    word: Literal["pass", "fail", "undecided"] = verdict.word("pass", "fail")
     return Sweep(
-        verdict, cells, merge(cells), support_of(cells), finished, baseline is not None, resumed, seconds
+        "error" if word == "undecided" and new[EXIT_STATUS["error"]] else word,
+        cells,
+        merge(cells),
+        support_of(cells),
+        finished=finished,
+        has_baseline=baseline is not None,
+        notes=tuple(notes),
+        **facts,
     )

@@ -1,13 +1,12 @@
 """Turning a sweep's arguments into tasks."""
 
 import hashlib
-import inspect
 import itertools
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +14,13 @@ import cloudpickle
 
 from bringup.backends.base import Backend, fingerprint
 from bringup.backends.registry import split_name
-from bringup.diagnosis.reproducer import MANIFEST
+from bringup.backends.versions import installed_version
+from bringup.diagnosis.manifest import MANIFEST
 from bringup.errors import UsageError
 from bringup.formats.sources import SUFFIXES, format_of
 from bringup.graph.external import data_locations
 from bringup.output import stamps
+from bringup.output_folder import SET_ASIDE
 from bringup.sweeping.task import Task, TaskResult
 from bringup.values.function import file_and_function
 from bringup.values.given import input_data, listed_inputs
@@ -48,7 +49,7 @@ def _models_in(top: Path, output: Path) -> Iterator[Path]:
         real = folder.resolve()
         # A link to a folder above would loop, and a folder inside is reached by its own name.
         is_repeat = folder.is_symlink() and (real_top.is_relative_to(real) or real.is_relative_to(real_top))
-        if is_repeat or real in seen:
+        if is_repeat or real in seen or folder.name == SET_ASIDE:
             return False
         seen.add(real)
         if not real.is_relative_to(output):
@@ -68,6 +69,7 @@ class Column:
     spec: Any  # As the user gave it, but with no name.
     label: str
     fingerprint: str  # Of the backend and of the reference.
+    is_cacheable: bool  # Whether the results of both depend on nothing else.
 
 
 def columns_of(backends: Sequence[tuple[Any, Backend]], reference: Backend) -> list[Column]:
@@ -78,8 +80,22 @@ def columns_of(backends: Sequence[tuple[Any, Backend]], reference: Backend) -> l
     for number, (spec, backend) in enumerate(distinct, 1):
         own_label = spec if isinstance(spec, str) else f"{backend.label} ({number})"
         label = shown if uses[shown := backend.given_name or backend.label] == 1 else own_label
-        columns.append(Column(split_name(spec)[1], label, fingerprint(backend) + fingerprint(reference)))
+        both = fingerprint(backend) + fingerprint(reference)
+        columns.append(
+            Column(split_name(spec)[1], label, both, backend.is_cacheable and reference.is_cacheable)
+        )
     return columns
+
+
+def require_sendable(options: Mapping[str, Any]) -> None:
+    for function in filter(callable, [*listed_inputs(options.get("inputs")), options.get("metric")]):
+        try:
+            cloudpickle.dumps(function)
+        except Exception as error:  # Whatever it holds may refuse in its own way.
+            raise UsageError(
+                f"The function of inputs cannot be sent to the sweep's workers ({error}). "
+                "Give it as FILE.py:FUNCTION."
+            ) from error
 
 
 def model_tasks(
@@ -90,9 +106,12 @@ def model_tasks(
         content = model, stamps([*_files_of(model), *input_data(beside)]), _content_of(options)
         for column in columns:
             folder = f"{_slug(model)}/{_slug(column.label)}"
-            yield Task(
+            task = Task(
                 _key(content, column), model, column.label, model, column.spec, options, work, folder, beside
             )
+            is_plain = not _runs_user_code(task)
+            is_known = is_plain and column.is_cacheable and os.path.isfile(model)
+            yield replace(task, shares_process=is_plain, is_reusable=is_known)
 
 
 def suite_tasks(
@@ -105,10 +124,21 @@ def suite_tasks(
     for column, at in itertools.product(columns, range(0, len(cases), _CASES_PER_TASK)):
         some = tuple(cases[at : at + _CASES_PER_TASK])
         key = _key(([case.name for case in some], _content_of(options)), column)
-        yield Task(key, some[0].name, column.label, "", column.spec, options, work, cases=some)
+        yield Task(
+            key,
+            some[0].name,
+            column.label,
+            "",
+            column.spec,
+            options,
+            work,
+            cases=some,
+            shares_process=True,
+            is_reusable=column.is_cacheable,
+        )
 
 
-def runs_user_code(task: Task) -> bool:
+def _runs_user_code(task: Task) -> bool:
     given = [*listed_inputs(task.options.get("inputs")), task.options.get("metric")]
     return format_of(task.model) == "pytorch" or any(callable(one) or file_and_function(one) for one in given)
 
@@ -139,32 +169,13 @@ def _content_of(options: dict[str, Any]) -> object:
     """Return all that the options stand for: files by their stamps, and arrays by their bytes."""
     given: list[Any] = [*listed_inputs(options.get("inputs")), *listed_inputs(options.get("params"))]
     arrays = [dict(item) for item in given if isinstance(item, Mapping)]
-    apart = ["inputs", "params", "reference"]
-    if callable(metric := options.get("metric")) or file_and_function(metric):
-        given = [*given, metric]
-        apart = [*apart, "metric"]
-    plain = {name: value for name, value in options.items() if name not in apart}
-    functions = [_function_content(item) for item in given if callable(item) or file_and_function(item)]
-    return sorted(plain.items()), stamps(input_data(given)), digest_of_parts(*arrays, *functions)
-
-
-def _function_content(function: Any) -> object:
-    """A function that can be imported is pickled as its name only, so its file is stamped too."""
-    if not callable(function):
-        return os.fspath(function)
-    source = inspect.getsourcefile(function) if inspect.isfunction(function) else None
-    try:
-        pickled = cloudpickle.dumps(function)
-    except Exception as error:  # Whatever it holds may refuse in its own way.
-        raise UsageError(
-            f"The function of inputs cannot be sent to the sweep's workers ({error}). "
-            "Give it as FILE.py:FUNCTION."
-        ) from error
-    return digest_of_parts(pickled), stamps([Path(source)] if source else [])
+    apart = ("inputs", "params", "reference")
+    plain = {name: value for name, value in options.items() if name not in apart and not callable(value)}
+    return sorted(plain.items()), stamps(input_data(given)), digest_of_parts(*arrays)
 
 
 def _key(content: object, column: Column) -> str:
-    return digest_of_parts(content, column.label, column.fingerprint).hex()[:32]
+    return digest_of_parts(content, installed_version("bringup"), column.label, column.fingerprint).hex()[:32]
 
 
 def _slug(label: str) -> str:

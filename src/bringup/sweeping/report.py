@@ -1,21 +1,22 @@
 """A sweep's matrix: on a terminal, and as JSON, CSV and JUnit XML."""
 
-import json
 from collections import Counter
 from dataclasses import astuple, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from xml.etree import ElementTree
 
-from bringup.errors import UsageError
-from bringup.output import OutputFolder, begins_with, write_text
+from bringup.frame.frame import Frame
+from bringup.output import write_text
+from bringup.output_folder import OutputFolder, begins_with
 from bringup.report.console import Screen, short_path
 from bringup.report.html import PAGE
-from bringup.report.json import REPORT, SCHEMA, claim_report, write_report
+from bringup.report.json import REPORT
 from bringup.report.tables import to_csv
-from bringup.results.timing import Timing
-from bringup.sweeping.result import Cell, CellFault, Sweep, Tally, Trial
+from bringup.sweeping.result import Sweep, Tally
 from bringup.text import count, duration, printable, shorten, shorten_start
+
+Result = TypeVar("Result", bound=Sweep)
 
 _ROWS = 12
 _FAULTS = 8
@@ -25,43 +26,23 @@ _OUTCOMES = tuple(field.name for field in fields(Tally))
 _TYPE_FIELDS = ("operator", "backend", "type", *_OUTCOMES)
 
 
-def from_json(kind: Any, entry: dict[str, Any]) -> Any:
-    known = {field.name: entry[field.name] for field in fields(kind) if field.name in entry}
-    return kind(**{key: tuple(item) if isinstance(item, list) else item for key, item in known.items()})
-
-
-def read_cells(path: Path) -> list[Cell]:
-    report = json.loads(path.read_bytes())
-    if report["schema"] != SCHEMA:
-        found = shorten(json.dumps(report["schema"]), 40)
-        raise ValueError(f"its schema is {found}, and this release reads the number {SCHEMA}")
-    inner = {"faults": CellFault, "trials": Trial}
-
-    def read_cell(cell: dict[str, Any]) -> Any:
-        lists = {key: [from_json(inner[key], one) for one in cell.get(key, ())] for key in inner}
-        timing = cell.get("timing") and from_json(Timing, cell["timing"])
-        return from_json(Cell, cell | lists | {"timing": timing if timing and timing.seconds > 0 else None})
-
-    return list(map(read_cell, report["results"]))
-
-
-def read_baseline(path: Path) -> list[Cell]:
-    try:
-        return read_cells(path)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise UsageError(f"--baseline: {path} is not the report.json of a sweep ({error}).") from error
-
-
 def claim_matrix(folder: OutputFolder) -> None:
-    claim_report(folder)
     folder.claim("report.csv", begins_with(to_csv([_CELL_FIELDS]).encode()))
     folder.claim("support.csv", begins_with(to_csv([_SUPPORT_FIELDS]).rstrip().encode()))
     folder.claim("support-by-type.csv", begins_with(to_csv([_TYPE_FIELDS]).encode()))
     folder.claim("junit.xml", begins_with(b'<testsuites name="bringup sweep"'))
 
 
-def write_matrix(folder: Path, result: Sweep) -> None:
-    write_report(folder, result, "sweeping/report")
+def write_matrix(frame: Frame, folder: OutputFolder, result: Result) -> Result:
+    if frame.may_write(folder):
+        tables = _tables(result)
+        with folder.replacing(*tables):
+            for name, text in tables.items():
+                write_text(folder.path / name, text)
+    return frame.publish(folder, result, "sweeping/report")
+
+
+def _tables(result: Sweep) -> dict[str, str]:
     cells = [
         (
             c.model,
@@ -74,24 +55,24 @@ def write_matrix(folder: Path, result: Sweep) -> None:
         )
         for c in result.results
     ]
-    write_text(folder / "report.csv", to_csv([_CELL_FIELDS, *cells]))
-    write_text(folder / "junit.xml", _junit(result))
+    tables = {"report.csv": to_csv([_CELL_FIELDS, *cells]), "junit.xml": _junit(result)}
     if result.support:
         rows = [
             (one.operator, one.backend, one.passed, one.tests, *astuple(one.trials), "; ".join(one.breaks))
             for one in result.support
         ]
-        write_text(folder / "support.csv", to_csv([(*_SUPPORT_FIELDS, *_OUTCOMES, "breaks"), *rows]))
+        tables["support.csv"] = to_csv([(*_SUPPORT_FIELDS, *_OUTCOMES, "breaks"), *rows])
         by_type = [
             (one.operator, one.backend, dtype, *astuple(tally))
             for one in result.support
             for dtype, tally in one.by_type.items()
         ]
-        write_text(folder / "support-by-type.csv", to_csv([_TYPE_FIELDS, *by_type]))
+        tables["support-by-type.csv"] = to_csv([_TYPE_FIELDS, *by_type])
+    return tables
 
 
 def title_of(fault: Any) -> str:
-    return f"{' + '.join(dict.fromkeys(fault.ops))}: {fault.kind}{' (disputed)' * fault.disputed}"
+    return f"{' + '.join(dict.fromkeys(fault.ops))}: {fault.kind}{' (disputed)' if fault.disputed else ''}"
 
 
 def _junit(result: Sweep) -> str:
@@ -119,6 +100,11 @@ def _junit(result: Sweep) -> str:
             "skipped": tags["skipped"],
         }
         suite.attrib |= {key: str(number) for key, number in numbers.items()}
+    if not result and not any(cell.new for cell in result.results):  # A gate may read only this file.
+        suite = ElementTree.SubElement(root, "testsuite", name="bringup", tests="1", failures="0", errors="1")
+        case = ElementTree.SubElement(suite, "testcase", classname="bringup", name="everything was compared")
+        message = printable(" ".join(result.notes) or "It is unfinished.")
+        ElementTree.SubElement(case, "error", type=result.verdict, message=message)
     ElementTree.indent(root)
     return ElementTree.tostring(root, "unicode", xml_declaration=False) + "\n"
 
@@ -161,12 +147,8 @@ def print_sweep(result: Sweep, folder: Path) -> None:
         screen.line(
             screen.fit(f"{cell.backend}, {shorten_start(cell.model, 44)}: {cell.message}", 2, 2), indent=2
         )
-    passing = [cell for cell in cells if cell.verdict == "pass" and not cell.operator]
-    if any(cell.slowdown for cell in cells) and (untimed := sum(not cell.slowdown for cell in passing)):
-        screen.line(f"The speed of {count(untimed, 'result')} was not compared: the baseline has no time.")
-    screen.notes(
-        list(dict.fromkeys(shorten(cell.message, 200) for cell in cells if cell.verdict == "error")), 3
-    )
+    unsettled = (cell for cell in cells if cell.new and cell.verdict in ("error", "undecided"))
+    screen.notes([*result.notes, *dict.fromkeys(shorten(cell.message, 200) for cell in unsettled)], 3)
     if result.resumed:
         screen.line(
             f"Reused {count(result.resumed, 'result')} of a stopped sweep, whose files are unchanged."

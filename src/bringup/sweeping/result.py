@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from bringup.results.timing import Timing
-from bringup.text import error_signature
+from bringup.results.verdict import Judged
 
 # `fail` is for an operator test, which is checked and not diagnosed. `error` is a model that cannot be used.
 # `slow` is a model that is right, and over --max-slowdown.
-Verdict = Literal["pass", "fault", "drift", "fail", "undecided", "error", "slow"]
+CellVerdict = Literal["pass", "fault", "drift", "fail", "undecided", "error", "slow"]
 
 
 # `disputed` is a wrong answer on which the second opinion does not side with the reference.
@@ -33,20 +33,14 @@ class CellFault:
     reproducer: str | None = None  # Relative to the sweep's folder.
     passes: tuple[str, ...] = ()
     disputed: bool = False
-
-    @property
-    def key(self) -> tuple[str, tuple[str, ...], str]:
-        """What stays the same when this fault is met in another model."""
-        silent = self.kind in ("wrong-value", "wrong-shape", "crash", "hang")
-        words = "" if silent else error_signature(self.message, "", {*self.nodes, *self.ops})
-        return self.kind, tuple(sorted(set(self.ops))), words
+    places: int = 0  # In the model; 0 if that is not known.
 
 
 @dataclass(frozen=True)
-class Cell:
+class Cell(Judged):
     model: str
     backend: str
-    verdict: Verdict
+    verdict: CellVerdict
     message: str = ""
     faults: tuple[CellFault, ...] = ()
     seconds: float = 0.0
@@ -56,6 +50,10 @@ class Cell:
     trials: tuple[Trial, ...] = ()  # Of an operator test: as it is, and maybe with constant operands.
     timing: Timing | None = field(default=None, compare=False)  # Of a model that passes.
     slowdown: float | None = None  # Against the baseline, with --max-slowdown.
+    # How far off it is: the largest error of an output, or for `fuzz` the share of cases that fail.
+    error: float | None = None
+    beyond_rounding: tuple[str, ...] = ()  # As in `Diagnosis`.
+    is_complete: bool = True  # False if a search that found faults left part of the model in doubt.
 
 
 @dataclass(frozen=True)
@@ -93,7 +91,7 @@ class Support:
 
 
 @dataclass(frozen=True)
-class Sweep:
+class Sweep(Judged):
     verdict: Literal["pass", "fail", "error", "undecided"]
     results: tuple[Cell, ...]
     faults: tuple[MergedFault, ...]
@@ -102,3 +100,4 @@ class Sweep:
     has_baseline: bool
     resumed: int  # Cells taken over from a sweep that was stopped.
     seconds: float
+    notes: tuple[str, ...] = ()

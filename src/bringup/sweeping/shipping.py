@@ -1,6 +1,5 @@
 """Packing a task for a machine that has none of its files."""
 
-import ast
 import os
 import re
 import tempfile
@@ -9,14 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bringup.backends.registry import is_command
-from bringup.comparison.conversion import verified
-from bringup.formats.registry import open_model
+from bringup.backends.registry import is_command, resolve
 from bringup.formats.sources import format_of
+from bringup.frame.frame import Frame
+from bringup.frame.options import Settings
 from bringup.graph.save import save
 from bringup.sweeping.plan import PYTHON_FILE
-from bringup.sweeping.task import SHIPPED, Task
+from bringup.sweeping.task import SHIPPED, Task, variable_digest
 from bringup.targets.registry import builtin_targets
+from bringup.user_code.files import files_behind
 from bringup.values.function import file_and_function
 from bringup.values.given import input_data, listed_inputs
 from bringup.values.input_list import is_input_list, with_its_files
@@ -24,6 +24,11 @@ from bringup.values.input_list import is_input_list, with_its_files
 # The files that a simulator and the parts of a split name. The second group of each is the path.
 _TARGET_FILE = re.compile(r"(sim:(?:\w+=\w+,\s*)*target=)([^,\]]+?)(?=(?::level=\d+)?(?:[,\]]|$))")
 _PYTHON_PART = re.compile(r"(=\[?)([^=,\[\]]+\.py)(?=:\w+)")
+_VARIABLE = re.compile(r"""(?:["'$]|\$\{)([A-Za-z_]\w*)""")
+_COMPILER_VARIABLE = re.compile(r"(ORT|TVM|IREE|OV|QNN|XNNPACK|TORCHINDUCTOR|ONEDNN|DNNL)_")
+# These differ between any two machines, or are set by bringup itself.
+_OF_A_MACHINE = re.compile(r"HOME|USER|PWD|TMPDIR|HOSTNAME|_|\w*(PATH|_DIR|_HOME|TELEMETRY)")
+_MOST_SCRIPT_BYTES = 1 << 17
 
 
 def packed(task: Task) -> Task:
@@ -67,8 +72,9 @@ def packed(task: Task) -> Task:
     if format_of(model) == "pytorch":
         model = ship(model) if model.endswith(".pt2") else ship_code(model)
     elif model:
-        with tempfile.TemporaryDirectory(prefix="bringup-") as folder:
-            opened = verified(open_model(model, options.pop("params", None)))
+        settings = Settings(params=options.pop("params", None))
+        with Frame(settings) as frame, tempfile.TemporaryDirectory(prefix="bringup-") as folder:
+            opened = frame.open_model(model)
             save(opened.model, Path(folder, "model.onnx"))
             files |= {f"model/{file.name}": file.read_bytes() for file in Path(folder).iterdir()}
         model = f"{SHIPPED}/model/model.onnx"
@@ -78,27 +84,25 @@ def packed(task: Task) -> Task:
     backend = ship_code(task.backend)
     found = ship(task.found_inputs)
     task = replace(task, files=files, origins={place: folder for folder, place in origins.items()})
+    task = replace(task, environment=_environment(task))
     return replace(task, model=model, backend=backend, options=options, found_inputs=found)
 
 
-def _with_its_imports(first: Path) -> list[Path]:
-    """Return a file and, if it is Python, the modules and packages beside it that it needs."""
-    files = [first]
-    for file in files:  # The list grows on the way.
-        for name in _imported_names(file) if file.suffix == ".py" else ():
-            module = first.with_name(f"{name}.py")
-            package = first.with_name(name)
-            found = sorted(package.rglob("*.py")) if (package / "__init__.py").is_file() else [module]
-            files += [path for path in found if path.is_file() and path not in files]
-    return files
+def _with_its_imports(file: Path) -> list[Path]:
+    if file.suffix.lower() != ".py":
+        return [file]
+    return [one for one in files_behind(file) if one.is_relative_to(file.parent)]
 
 
-def _imported_names(file: Path) -> set[str]:
-    names: list[str] = []
-    with suppress(OSError, SyntaxError, ValueError):  # The worker says what is wrong with it.
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import):
-                names += [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                names.append(node.module)
-    return {name.partition(".")[0] for name in names}
+def _environment(task: Task) -> dict[str, str]:
+    """Return the digests of the variables that steer a compiler, or that the user's code or command names."""
+    texts = [
+        data.decode(errors="replace") for name, data in task.files.items() if name.lower().endswith(".py")
+    ]
+    specs = [one for one in (task.backend, task.options.get("reference")) if isinstance(one, str)]
+    for spec in filter(is_command, specs):
+        tools = (path for path in resolve(spec).sources() if path.stat().st_size < _MOST_SCRIPT_BYTES)
+        texts += [spec, *(path.read_text(errors="replace") for path in tools)]
+    named = {word for text in texts for word in _VARIABLE.findall(text)}
+    steering = (name for name in os.environ if name in named or _COMPILER_VARIABLE.match(name))
+    return {name: variable_digest(name) for name in steering if not _OF_A_MACHINE.fullmatch(name)}

@@ -14,6 +14,7 @@ import onnx
 from bringup.backends.base import Backend
 from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.compare import Policy, Side, compare
+from bringup.comparison.low_precision import rounding_allowance
 from bringup.comparison.outcomes import Comparison
 from bringup.comparison.runner import BackendRunner, TimeLimit
 from bringup.comparison.samples import Sample
@@ -29,7 +30,7 @@ from bringup.values.compare import Tolerance
 from bringup.workers.staging import ModelFiles
 from bringup.workers.workspace import Workspace
 
-_STEPS = 8  # Of a backend's narrower format: its inputs, its sums and its result are each rounded.
+_DEPTH = 4  # In a narrower format, an operator rounds two operands, its sums and its result.
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class _TestTolerance(Tolerance):
             atol = max(atol, Tolerance().bounds(expected)[1] / 10)
         if self.rounding:
             usual_rtol, usual_atol = Tolerance().bounds(expected)
-            coarse = _STEPS * self.rounding
+            coarse = rounding_allowance(self.rounding, _DEPTH)
             rtol = max(rtol, coarse)
             atol = max(atol, coarse * usual_atol / usual_rtol)
         return rtol if self.rtol is None else self.rtol, atol if self.atol is None else self.atol

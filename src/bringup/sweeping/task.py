@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+from bringup.diagnosis.manifest import update_manifest
+from bringup.diagnosis.reproducer import free_place
 from bringup.diagnosis.result import Diagnosis, Fault
-from bringup.errors import BringupError, UndecidedError
+from bringup.errors import BringupError, SetupError, UndecidedError
+from bringup.output import draft_folder
 from bringup.sweeping.result import Cell, CellFault
-from bringup.text import shorten
+from bringup.text import listing, shorten
 from bringup.workers.kept_servers import keeping_servers
 from bringup.workers.messages import Call
 from bringup.workers.pool import Pool
@@ -36,6 +40,11 @@ class Task:
     cases: tuple[Any, ...] = ()  # Operator tests, in place of a model.
     # It runs no code of the user's outside its workers, so its process may go on to other such tasks.
     shares_process: bool = False
+    # Whether `key` covers all that the result depends on. Code of the user's can change unseen.
+    is_reusable: bool = False
+    plan: Any = None  # Whatever else its `work` needs.
+    # By name, the digests of the client's environment variables that the work may read.
+    environment: dict[str, str] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
     origins: dict[str, Path] = field(default_factory=dict)  # The client's folder for each one in `files`.
 
@@ -50,7 +59,7 @@ class Task:
 class TaskResult:
     cells: list[Cell]
     files: dict[str, bytes] = field(default_factory=dict)
-    ledger: Any = None  # Of a turn at fuzzing, in place of cells.
+    found: Any = None  # What `work` gives in place of cells.
 
 
 def run_in(pool: Pool, task: Task) -> TaskResult:
@@ -72,6 +81,7 @@ def _serve(task: Task) -> TaskResult:
     sharing = keeping_servers() if task.shares_process else nullcontext()
     with sharing, tempfile.TemporaryDirectory(prefix="bringup-") as folder:
         try:
+            _require_environment(task)
             result = task.work(_unpacked(task, Path(folder)), Path(folder, "out"))
         except UndecidedError as error:
             return task.failed("undecided", str(error))
@@ -112,7 +122,10 @@ def result_of(task: Task, diagnosis: Diagnosis, folder: Path) -> TaskResult:
         faults,
         diagnosis.seconds,
         metrics=diagnosis.metrics,
-        timing=diagnosis.timing if diagnosis.verdict == "pass" else None,
+        timing=diagnosis.timing if diagnosis else None,
+        error=max((entry.max_error for one in diagnosis.samples for entry in one.outputs), default=0.0),
+        beyond_rounding=diagnosis.beyond_rounding,
+        is_complete=diagnosis.finished and not diagnosis.doubts,
     )
     return TaskResult([cell], reproducer_files(folder, task.folder))
 
@@ -120,12 +133,53 @@ def result_of(task: Task, diagnosis: Diagnosis, folder: Path) -> TaskResult:
 def listed_fault(fault: Fault, home: str) -> CellFault:
     """`home` is where the reproducer will lie, inside the report's folder."""
     place = f"{home}/{fault.reproducer.name}"
-    return CellFault(fault.kind, fault.ops, fault.nodes, fault.message, place, fault.passes, fault.disputed)
+    return CellFault(
+        fault.kind,
+        fault.ops,
+        fault.nodes,
+        fault.message,
+        place,
+        fault.passes,
+        fault.disputed,
+        1 + len(fault.also_at),
+    )
 
 
 def reproducer_files(folder: Path, home: str) -> dict[str, bytes]:
     kept = [path for path in folder.glob("*/*") if path.is_file()]
     return {f"{home}/{path.relative_to(folder).as_posix()}": path.read_bytes() for path in kept}
+
+
+def write_reproducers(folder: Path, home: str, files: Mapping[str, bytes]) -> dict[str | None, str]:
+    """Write those under `home` that a task sent, over nothing.
+
+    Return where each went, by where it was sent.
+    """
+    places: dict[str | None, str] = {}
+    for sent in sorted({PurePosixPath(name).parent for name in files}):
+        if sent.parent != PurePosixPath(home) or sent.name == "..":  # The names came from a cluster.
+            continue
+        target = free_place(folder / sent)
+        with draft_folder(target, replace=False) as draft:
+            for name in map(PurePosixPath, files):
+                if name.parent == sent:
+                    (draft / name.name).write_bytes(files[str(name)])
+            update_manifest(draft, folder=target.name)  # Its scripts now name the client's files.
+        places[str(sent)] = target.relative_to(folder).as_posix()
+    return places
+
+
+def variable_digest(name: str) -> str:
+    """A value may be a secret, so it does not travel. This is too short to confirm a guess at one."""
+    return hashlib.sha256(os.fsencode(f"{name}={os.environ.get(name)}")).hexdigest()[:4]
+
+
+def _require_environment(task: Task) -> None:
+    if other := [name for name, digest in task.environment.items() if variable_digest(name) != digest]:
+        raise SetupError(
+            f"The cluster's worker lacks the value that {listing(other)} has here, which may change the "
+            "result. Start the workers with it, or unset it here."
+        )
 
 
 def _unpacked(task: Task, folder: Path) -> Task:

@@ -17,6 +17,7 @@ from bringup.results.rewrites import Change
 from bringup.rules.rule import Rule
 from bringup.values.case import Case
 from bringup.workarounds.candidate import Candidate
+from bringup.workarounds.decomposing import own_rewrites
 from bringup.workarounds.diagnosing import CandidateDiagnosis
 from bringup.workarounds.result import RejectedRewrite
 from bringup.workarounds.rewrites import Place, Workaround, edited_anywhere, local_rewrites, whole_rewrites
@@ -134,8 +135,9 @@ class Applier:
         state.announce("Trying options", sum(map(len, places)))
         case = self._case(diagnosis, fault, places[0], setup)
         options = []
-        # PyTorch's backends have switches as coarse as a whole delegate, and a host that may be at fault too.
-        if state.is_pytorch and state.oracle.backend.can(FallsBack):
+        splits = state.dialect.repair.splits
+        # A backend's own host may be at fault too, so falling back on it is probed like any workaround.
+        if not splits and state.oracle.backend.can(FallsBack):
             moved = self._with_fallback(candidate, diagnosis, fault, places, case)
             if self._cures(fault, case, moved.setup):
                 return moved
@@ -146,9 +148,7 @@ class Applier:
         for option in options:
             if self._cures(fault, case, option):
                 return replace(candidate, setup=option)
-        return (
-            candidate if state.is_pytorch else self._with_fallback(candidate, diagnosis, fault, places, case)
-        )
+        return self._with_fallback(candidate, diagnosis, fault, places, case) if splits else candidate
 
     def _with_fallback(
         self,
@@ -185,7 +185,7 @@ class Applier:
         """Taking one node away may be enough to break a bad fusion up. Return its operator."""
         nodes = operations(case.model.graph)
         alone = [node for node in nodes if sum(other.op_type == node.op_type for other in nodes) == 1]
-        lightest_first = alone[::-1] if self._state.is_pytorch else alone
+        lightest_first = alone if self._state.dialect.repair.splits else alone[::-1]
         for node in lightest_first[:_LONE_TRIES]:
             moved = replace(setup, fallback_nodes=(*setup.fallback_nodes, name_of(node)))
             if node.name not in setup.fallback_nodes and self._cures(fault, case, moved):
@@ -193,10 +193,8 @@ class Applier:
         return None
 
     def _rewrites(self, candidate: Candidate, fault: Fault, case: Case, places: int) -> Iterator[Workaround]:
-        if self._state.is_pytorch:
-            from bringup.workarounds.pytorch import fx_rewrites
-
-            yield from fx_rewrites(operations(case.model.graph))
+        if not self._state.dialect.takes_rules:
+            yield from own_rewrites(self._state.dialect.repair, operations(case.model.graph))
             return
         local = local_rewrites(operations(case.model.graph), self._rules)
         # The same operator at another opset would very likely hang again, and a hang is slow to see.

@@ -6,6 +6,7 @@ from functools import partial
 
 from bringup.backends.abilities import FallsBack, Reports
 from bringup.comparison.compare import Side
+from bringup.comparison.delegation import left_to_host
 from bringup.comparison.outcomes import Comparison, Outcome, Summary
 from bringup.comparison.outputs import is_swamped
 from bringup.comparison.samples import Sample
@@ -15,7 +16,8 @@ from bringup.diagnosis.result import Fault
 from bringup.errors import UndecidedError
 from bringup.graph.bodies import outermost
 from bringup.graph.walk import name_of, opset_of
-from bringup.output import OutputFolder
+from bringup.output_folder import OutputFolder
+from bringup.results.verdict import Verdict
 from bringup.rules.rule import Rule
 from bringup.text import without_paths
 from bringup.workarounds.apply import Applier
@@ -62,6 +64,7 @@ class ProvedCandidate:
     candidate: Candidate
     proof: Proof
     comparison: Comparison
+    verdict: Verdict
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ def repair_model(
     proved = _RepairLoop(state, samples, request).run(original, failing[0] if failing else None)
     workload = workload_of(state, proved.candidate, first, proved.comparison.run_seconds)
     rtol = Prover(state).tolerance.min_rtol
-    state.notes[:0] = caveats(proved.candidate, proved.proof, workload, rtol, bool(first.case.feeds))
+    state.notes[:0] = caveats(proved.candidate, proved.proof, rtol, bool(first.case.feeds))
     return proved, workload
 
 
@@ -161,7 +164,7 @@ class _RepairLoop:
         own = replace(whole, outcomes=tuple(one for one in held if one.sample in self._samples.own))
         # That no repair is needed is a verdict on the user's inputs, which fresh ones cannot give for them.
         if doubt := (own if candidate.is_empty else whole).doubt:
-            raise StuckError(doubt)
+            raise UndecidedError(doubt)
         whole = self._request.over_steps(whole, prover.side_of(candidate))
         for outcome in whole.outcomes[len(held) :]:
             if outcome.built_up:
@@ -178,9 +181,11 @@ class _RepairLoop:
             )
         fresh = sum(sample not in self._samples.used for sample in samples) + len(later)
         sizes = len({tuple(result.shapes.values()) for result in whole.results})
-        return ProvedCandidate(
-            candidate, Proof(len(whole.results), fresh, sizes, drifting, whole.max_error), whole
-        )
+        proof = Proof(len(whole.results), fresh, sizes, drifting, whole.max_error)
+        # Each failure that is left in `whole` was seen to be drift, which a repair allows.
+        verdict = replace(whole.judgement, fails=False)
+        on_host = left_to_host(prover.side_of(candidate), samples[0].case.feeds)
+        return ProvedCandidate(candidate, proof, whole, verdict.doubting(on_host))
 
     def _unless_drift(self, candidate: Candidate, outcome: Outcome) -> Candidate | None:
         """Return a better candidate for a failing sample, or None if this one only drifts on it."""
@@ -288,7 +293,7 @@ class _RepairLoop:
         return self._applier.adopt(candidate, self._request.fixing) if self._request.fixing else None
 
     def _by_regions(self, candidate: Candidate, outcome: Outcome, lost: Collection[str]) -> Candidate:
-        if self._state.is_pytorch and not self._state.oracle.backend.can(FallsBack):
+        if not (self._state.dialect.repair.splits or self._state.oracle.backend.can(FallsBack)):
             raise StuckError("The failure is pinned on no call, and this backend has no fallback.", outcome)
         self._goes_by_regions = True
         if (better := by_regions(self._state, candidate, outcome.sample, lost)) is None:

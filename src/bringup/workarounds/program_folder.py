@@ -11,6 +11,7 @@ from bringup.comparison.runner import RunOptions
 from bringup.formats.opened import Original
 from bringup.formats.registry import open_model
 from bringup.output import draft_folder, file_digest, write_text
+from bringup.output_folder import OutputFolder
 from bringup.workarounds.candidate import Candidate
 from bringup.workarounds.loop import StuckError
 from bringup.workarounds.proof import Prover
@@ -65,7 +66,7 @@ def load():
 
 
 def write_program(
-    folder: Path,
+    folder: OutputFolder,
     state: RepairState,
     original: Original,
     candidate: Candidate,
@@ -75,10 +76,10 @@ def write_program(
     """Exporting traces the calls anew, so what was saved is read back and proved again. Raises StuckError."""
     assert original.save is not None
     state.announce("Saving", len(candidate.model.graph))
-    with draft_folder(folder / FOLDER, replace=True) as draft:
+    with folder.replacing(FOLDER), draft_folder(folder.path / FOLDER, replace=True) as draft:
         fallback = original.save(candidate.model, candidate.setup.fallback_nodes, draft / PROGRAM)
         setup = replace(candidate.setup, fallback_nodes=fallback)
-        saved = Candidate(open_model(draft / PROGRAM, dialect="fx").model, setup)
+        saved = Candidate(open_model(draft / PROGRAM, dialect=state.oracle.backend.takes).model, setup)
         # A function or a module of `*args` has no names to keep, and the samples go by name.
         for new, old in zip(_ends(saved), _ends(candidate), strict=True):
             new.name = old.name
@@ -97,7 +98,7 @@ def write_program(
         files = {file.name: file_digest(file) for file in draft.iterdir()}
         write_text(draft / MANIFEST, manifest_text(words, "reference", setup, files))
         trust(draft)
-    return folder / FOLDER
+    return folder.path / FOLDER
 
 
 def _ends(candidate: Candidate) -> list[ir.Value]:

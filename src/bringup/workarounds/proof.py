@@ -10,12 +10,13 @@ import onnx_ir as ir
 from bringup.backends.base import Backend
 from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.compare import Policy, Side, compare, rejudged, with_drift_excused
-from bringup.comparison.low_precision import LOOSEST, MOST_STEPS
+from bringup.comparison.low_precision import rounding_allowance
 from bringup.comparison.oracle import FILL_BYTES
 from bringup.comparison.outcomes import Comparison, Outcome
 from bringup.comparison.runner import RunOptions
 from bringup.comparison.samples import Batches, Sample
 from bringup.deployment.variants import as_run, needs_shapes
+from bringup.graph.float16 import rounding_depth
 from bringup.search.failure import is_fault
 from bringup.values.compare import Tolerance
 from bringup.workarounds.candidate import Candidate
@@ -31,7 +32,8 @@ class Prover:
     def tolerance(self) -> Tolerance:
         settings = self.state.oracle.settings
         if settings.rounding and settings.tolerance == Tolerance():
-            return Tolerance(min_rtol=min(MOST_STEPS * settings.rounding, LOOSEST))
+            depth = max(1, rounding_depth(self.state.oracle.graph.model))
+            return Tolerance(min_rtol=rounding_allowance(settings.rounding, depth))
         return settings.tolerance
 
     def compare(self, candidate: Candidate, samples: Sequence[Sample]) -> Comparison:

@@ -21,12 +21,14 @@ def print_repair(result: Repair, folder: Path) -> None:
         "repaired": f"{result.backend} now agrees with {result.reference}",
         "unchanged": f"{result.backend} needs no repair",
         "failed": f"no repair for {result.backend}" if result.finished else "stopped before a repair",
+        "undecided": "no repair could be proved",
     }[result.verdict]
     if result.original:
         sentence = {
             "repaired": f"{result.model} now meets the metric",
             "unchanged": f"{result.model} meets the metric as it is",
             "failed": "no model meets the metric" if result.finished else "stopped before a repair",
+            "undecided": "no repair could be proved",
         }[result.verdict]
     if result.result and result.disputed_nodes:
         left = count(len(result.disputed_nodes), "disputed node")

@@ -1,6 +1,8 @@
 """What `repair` returns."""
 
-from dataclasses import dataclass, field
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -8,6 +10,9 @@ from bringup.diagnosis.result import Fault
 from bringup.precision.result import Tradeoff
 from bringup.results.rewrites import Change
 from bringup.results.samples import NotCompared
+from bringup.results.verdict import EXIT_STATUS, Judged, Verdict
+
+RepairVerdict = Literal["repaired", "unchanged", "failed", "undecided"]
 
 
 @dataclass(frozen=True)
@@ -43,25 +48,25 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Repair:
-    verdict: Literal["repaired", "unchanged", "failed"]
+class Repair(Judged):
+    verdict: RepairVerdict
     result: Path | None  # An .onnx file, or a folder. `run` and `check` take either.
     model: str
     backend: str
     reference: str
-    rewrites: tuple[Change, ...]
-    disabled: tuple[str, ...]  # The compiler's passes that are off.
-    each_shape: bool  # Whether it works only if compiled for each shape of input.
-    fallback_nodes: tuple[str, ...]  # These run on the reference.
-    faults: tuple[Fault, ...]
-    rejected: tuple[RejectedRewrite, ...]
-    proof: Proof | None
-    workload: Workload | None
-    message: str  # Why it failed.
-    finished: bool  # False when the budget ran out.
-    probes: int
-    seconds: float
-    notes: tuple[str, ...]
+    rewrites: tuple[Change, ...] = ()
+    disabled: tuple[str, ...] = ()  # The compiler's passes that are off.
+    each_shape: bool = False  # Whether it works only if compiled for each shape of input.
+    fallback_nodes: tuple[str, ...] = ()  # These run on the reference.
+    faults: tuple[Fault, ...] = ()
+    rejected: tuple[RejectedRewrite, ...] = ()
+    proof: Proof | None = None
+    workload: Workload | None = None
+    message: str = ""  # Why it failed, or is undecided.
+    finished: bool = True  # False when the budget or Ctrl-C ended it.
+    probes: int = 0
+    seconds: float = 0.0
+    notes: tuple[str, ...] = ()
     not_compared: tuple[NotCompared, ...] = ()
     # Nodes of disputed faults. They are left alone, and the proof takes the backend's word for them.
     disputed_nodes: tuple[str, ...] = ()
@@ -71,3 +76,22 @@ class Repair:
     nodes_to_exclude: tuple[str, ...] = ()
     node_block_list: tuple[str, ...] = ()
     tradeoffs: tuple[Tradeoff, ...] = ()
+    doubts: tuple[str, ...] = ()  # What keeps it from being settled either way.
+
+    @property
+    def exit_status(self) -> int:
+        return EXIT_STATUS["undecided" if self.doubts else self.verdict]
+
+    def with_verdict(self, verdict: Verdict, is_changed: bool) -> Repair:
+        """A result that was proved keeps its word beside a dispute or a spent budget, which are doubts."""
+        passed: Literal["repaired", "unchanged"] = "repaired" if is_changed else "unchanged"
+        word: RepairVerdict = verdict.word(passed, "failed")
+        doubts = [] if verdict.fails else list(verdict.gaps)
+        if word == "undecided" and not self.finished:
+            word = "failed"
+        if verdict.passes and self.disputed_nodes:
+            doubts.append("The reference may be wrong at the disputed nodes.")
+        if verdict.passes and not self.finished:
+            doubts.append("The search ended early, so a cheaper model may exist.")
+        message = self.message or next(iter(verdict.gaps), "")
+        return replace(self, verdict=word, doubts=tuple(doubts), message=message)

@@ -16,7 +16,7 @@ class Setup:
     def backend(self, host: Backend, reference: Backend) -> Backend:
         if self.disabled:
             host = host.ability(Switches).without(self.disabled)
-        if host.takes == "fx":
+        if host.takes != Split.takes:
             return host.ability(FallsBack).falling_back(self.fallback_nodes) if self.fallback_nodes else host
         if self.fallback_nodes or self.each_shape:
             return Split(host, nodes=dict.fromkeys(self.fallback_nodes, reference), tests_host=True)

@@ -39,10 +39,6 @@ class RepairState:
     def dialect(self) -> Dialect:
         return self.oracle.graph.dialect
 
-    @property
-    def is_pytorch(self) -> bool:
-        return self.oracle.backend.takes == "fx"
-
     def announce(self, activity: str, nodes: int) -> None:
         self.on_progress(Progress(activity, nodes, self.oracle.runner.probes, len(self.faults)))
 

@@ -5,14 +5,15 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from bringup.backends.base import Backend
 from bringup.backends.registry import BUILT_IN, BackendSpec, parse_options
 from bringup.errors import BackendError, ModelError, UsageError
+from bringup.formats.sources import DIALECTS, dialect_named
 from bringup.output import file_digest, user_cache
+from bringup.stored import read_stored
 from bringup.text import quote
 from bringup.workarounds.setup import Setup
 
@@ -20,16 +21,25 @@ FORMAT = 1
 MANIFEST = "repaired.json"
 MODEL = "model.onnx"
 PROGRAM = "model.pt2"  # In its place, for a backend of PyTorch.
-PLAIN = "repaired.onnx"  # The result, where rewriting was enough.
 FOLDER = "repaired"  # Its name in the output folder of `repair`.
 
 Opener = Callable[[BackendSpec], Backend]
 
-_KEYS = {"backend": str, "reference": str, "disabled": list, "each_shape": bool, "fallback_nodes": list}
+_AGAIN = "Repair the model again."
 # Other options can name a program or a file of code: `python=`, or a linker.
 _HARMLESS = frozenset(
     "level disable threads provider opset device precision target triple cpu soc fallback".split()
 )
+
+
+@dataclass(frozen=True)
+class _Manifest:
+    backend: str
+    reference: str
+    disabled: tuple[str, ...]
+    each_shape: bool
+    fallback_nodes: tuple[str, ...]
+    files: dict[str, str] | None = None
 
 
 def is_harmless(spec: str) -> bool:
@@ -39,7 +49,7 @@ def is_harmless(spec: str) -> bool:
         return False
     if name == "sim":  # A target's file is only data.
         return True
-    if name not in BUILT_IN or BUILT_IN[name].load().takes != "onnx":  # PyTorch's models hold pickles.
+    if name not in BUILT_IN or DIALECTS[BUILT_IN[name].load().takes].holds_code:
         return False
     try:
         options = parse_options(settings)
@@ -58,7 +68,7 @@ def manifest_text(backend: str, reference: str, setup: Setup, files: Mapping[str
 
 
 def holds_unchanged_program(folder: Path) -> bool:
-    listed = json.loads((folder / MANIFEST).read_bytes())["files"]
+    listed = _read(folder / MANIFEST).files or {}
     files = (file for file in folder.iterdir() if file.name not in (MANIFEST, "__pycache__"))
     return all(listed[file.name] == file_digest(file) for file in files)
 
@@ -94,18 +104,17 @@ def open_repaired(
     if (folder := repaired_folder(source)) is None:
         return None
     stored = _read(folder / MANIFEST)
-    setup = Setup(tuple(stored["disabled"]), stored["each_shape"], tuple(stored["fallback_nodes"]))
-    is_program = os.path.isfile(folder / PROGRAM) and "files" in stored
-    is_safe = _mark_of_trust(folder).exists() if is_program else is_harmless(stored["backend"])
-    host = _host(folder, stored["backend"], backend, open_backend, is_safe)
-    if is_program != (host.takes == "fx"):
-        raise UsageError(
-            f"{folder} was repaired for {quote(stored['backend'])}, not {host.label}. Name that."
-        )
+    setup = Setup(stored.disabled, stored.each_shape, stored.fallback_nodes)
+    is_program = os.path.isfile(folder / PROGRAM) and stored.files is not None
+    is_safe = _mark_of_trust(folder).exists() if is_program else is_harmless(stored.backend)
+    host = _host(folder, stored.backend, backend, open_backend, is_safe)
+    if is_program != DIALECTS[host.takes].holds_code:
+        raise UsageError(f"{folder} was repaired for {quote(stored.backend)}, not {host.label}. Name that.")
     try:
-        return folder / (PROGRAM if is_program else MODEL), setup.backend(
-            host, open_backend(stored["reference"])
+        model = (
+            Path(PROGRAM) if is_program else Path(MODEL).with_suffix(dialect_named(host.takes).repair.suffix)
         )
+        return folder / model, setup.backend(host, open_backend(stored.reference))
     except (NotImplementedError, KeyError):
         raise BackendError(
             f"{folder} turns off passes that {host.label} does not have. Repair the model again."
@@ -132,20 +141,8 @@ def _host(
     return host
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        stored = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise ModelError(f"Cannot read {path}: {error}. Repair the model again.") from None
-    if isinstance(stored, dict) and isinstance(stored.get("format"), int) and stored["format"] > FORMAT:
-        raise ModelError(f"{path} has format {stored['format']}, from a later release. Upgrade bringup.")
-    if not (
-        isinstance(stored, dict)
-        and stored.get("format") == FORMAT
-        and all(isinstance(stored.get(key), kind) for key, kind in _KEYS.items())
-        and all(isinstance(name, str) for name in (*stored["disabled"], *stored["fallback_nodes"]))
-        and all(re.fullmatch(r"[\w.-]+", name) for name in stored["disabled"])
-        and is_harmless(stored["reference"])
-    ):
-        raise ModelError(f"{path} is damaged. Repair the model again.")
+def _read(path: Path) -> _Manifest:
+    stored = read_stored(path, _Manifest, ("format", FORMAT), ModelError, _AGAIN)
+    if not is_harmless(stored.reference) or not all(re.fullmatch(r"[\w.-]+", one) for one in stored.disabled):
+        raise ModelError(f"{path} is damaged. {_AGAIN}")
     return stored

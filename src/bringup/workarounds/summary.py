@@ -19,12 +19,8 @@ def workload_of(state: RepairState, candidate: Candidate, sample: Sample, second
     return Workload(len(costs), len(kept), sum(costs.values()), sum(kept), seconds, timed.run_seconds)
 
 
-def caveats(
-    candidate: Candidate, proof: Proof, workload: Workload, rtol: float | None, has_inputs: bool
-) -> list[str]:
+def caveats(candidate: Candidate, proof: Proof, rtol: float | None, has_inputs: bool) -> list[str]:
     notes = []
-    if not workload.nodes_on_backend and workload.nodes:
-        notes.append("Every node is at fault, so none is left on the backend.")
     if rtol:
         notes.append(
             f"The backend computes in low precision, so outputs agree to {rtol:.1%} of each value plus "

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from bringup.errors import UsageError
-from bringup.output import atomic_write, user_cache
+from bringup.output import atomic_write, over_limit, user_cache
 from bringup.values.arrays import flatten, size_in_bytes
 from bringup.workers.messages import Reply
 
@@ -137,10 +137,7 @@ class Cache:
             for file in os.scandir(self._folder):
                 with suppress(OSError):
                     if file.name.endswith(".probe") or file.name.startswith(".bringup-"):
-                        found.append((file.stat().st_mtime, max(file.stat().st_size, _BLOCK), file.path))
-        total = 0
-        for _, size, path in sorted(found, reverse=True):
-            total += size
-            if total > self._max_bytes:
-                with suppress(OSError):
-                    os.unlink(path)
+                        found.append((file.stat().st_mtime, max(file.stat().st_size, _BLOCK), Path(file)))
+        for path in over_limit(found, self._max_bytes):
+            with suppress(OSError):
+                path.unlink()

@@ -13,6 +13,9 @@ class AdjustableTimeout:
 
     seconds: float = math.inf
 
+    def lower_to(self, seconds: float) -> None:
+        self.seconds = min(self.seconds, seconds)
+
 
 class Clock:
     """The time on the wall. With a `pid`, less what that process and its children lost waiting for a CPU.
@@ -20,9 +23,9 @@ class Clock:
     Sleeping counts in full, so a deadlock still runs out of time; and so does running on several cores.
     """
 
-    def __init__(self, pid: int | None = None, patience: AdjustableTimeout | None = None) -> None:
+    def __init__(self, pid: int | None = None, adjustable: AdjustableTimeout | None = None) -> None:
         self.lost = 0.0
-        self.patience = patience or AdjustableTimeout()
+        self.adjustable = adjustable or AdjustableTimeout()
         self._pid = pid
         self._started = self._looked = time.monotonic()
         self._cpu: float | None = None  # Not read before the first look, so that quick requests cost nothing.

@@ -79,7 +79,7 @@ class Pool:
         *,
         fresh: bool = False,
         by_cpu: bool = False,
-        patience: AdjustableTimeout | None = None,
+        adjustable: AdjustableTimeout | None = None,
     ) -> Reply:
         """Answer a request within `timeout` seconds; with `fresh`, in a process that has done nothing yet.
 
@@ -89,29 +89,29 @@ class Pool:
         if time.monotonic() >= self._deadline:
             raise OutOfTimeError("The budget is spent.")
         with awaiting(self._name):
-            return self._call(request, timeout, fresh, by_cpu, patience or AdjustableTimeout())
+            return self._call(request, timeout, fresh, by_cpu, adjustable or AdjustableTimeout())
 
     def _call(
-        self, request: Request, timeout: float, fresh: bool, by_cpu: bool, patience: AdjustableTimeout
+        self, request: Request, timeout: float, fresh: bool, by_cpu: bool, adjustable: AdjustableTimeout
     ) -> Reply:
         worker = self._take(fresh)
-        clock = Clock(worker.pid if by_cpu else None, patience)
+        clock = Clock(worker.pid if by_cpu else None, adjustable)
         try:
             os.truncate(worker.log, 0)
             send(worker.channel, (request, timeout), self._folder)
             if (reply := self._reply(worker, timeout, clock)) is None:
                 self._end(worker)
-                timeout = min(timeout, patience.seconds)
+                timeout = min(timeout, adjustable.seconds)
                 return Reply(failure=RunFailure("hang", f"No result within {timeout:.3g} s"), seconds=timeout)
             if isinstance(reply, Reply) and reply.failure:
                 self._require_room_for_threads(worker.pid)
         except _NoRoomForThreadsError:
             self._end(worker)
-            return self.call(request, timeout, fresh=True, by_cpu=by_cpu, patience=patience)
+            return self.call(request, timeout, fresh=True, by_cpu=by_cpu, adjustable=adjustable)
         except (EOFError, ConnectionError):
             failure = _death(self._end(worker), _tail(worker.log))
             if worker.used:  # An earlier model may have damaged it, so only a death in a new one counts.
-                return self.call(request, timeout, fresh=True, by_cpu=by_cpu, patience=patience)
+                return self.call(request, timeout, fresh=True, by_cpu=by_cpu, adjustable=adjustable)
             return Reply(failure=failure, seconds=clock.seconds)
         except (OutOfTimeError, SetupError):
             self._end(worker)
@@ -216,7 +216,7 @@ class Pool:
         is_request: bool = False,
     ) -> bool:
         end = clock.seconds + timeout
-        while (left := min(end, clock.patience.seconds) - clock.seconds) > 0:
+        while (left := min(end, clock.adjustable.seconds) - clock.seconds) > 0:
             if (budget := self._deadline - time.monotonic()) <= 0:
                 raise OutOfTimeError("The budget is spent.")
             if connection.poll(min(max(left, _LEAST_POLL_SECONDS), budget, _POLL_SECONDS)):

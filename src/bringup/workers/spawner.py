@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, Listener, Pipe
 from pathlib import Path
 
+import psutil
+
 from bringup.errors import BackendError
 from bringup.workers.launchers import WorkerPlan, search_path
 
@@ -111,8 +113,11 @@ class Spawner:
 
 
 def kill_tree(pid: int) -> None:
-    if sys.platform == "win32":
-        subprocess.run(["taskkill", "/F", "/T", "/PID", str(pid)], capture_output=True, check=False)
-    else:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(pid, signal.SIGKILL)
+    with suppress(psutil.Error):
+        first = psutil.Process(pid)
+        for process in (first, *first.children(recursive=True)):
+            with suppress(psutil.Error):
+                process.kill()
+    # What a worker started before it died has no parent any more, and is known only by its group.
+    with suppress(AttributeError, OSError):
+        os.killpg(pid, signal.SIGKILL)

@@ -7,16 +7,16 @@ import ctypes
 import math
 import os
 import platform
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 _M_PERTURB = -6
 _USUAL_STACK = 8 << 20
-_USUAL_MEMORY = 16 << 30
 _WORKER_BYTES = 1 << 30
 _MODEL_COPIES = 16  # A compiler that embeds the weights in its own text and binary holds about so many.
 
@@ -42,9 +42,9 @@ def limit_memory(size: int) -> None:
 
 def limited_memory(pid: int) -> tuple[int, int]:
     """Return the bytes that count against a process's limit, and how many of them are threads' stacks."""
-    with suppress(OSError, KeyError):
-        status = dict(re.findall(r"(\w+):\s+(\d+)", Path(f"/proc/{pid}/status").read_text(errors="replace")))
-        return int(status["VmData"]) << 10, (int(status["Threads"]) - 1) * stack_size()
+    with suppress(psutil.Error, AttributeError):  # Only Linux counts a process's data.
+        process = psutil.Process(pid)
+        return process.memory_info().data, (process.num_threads() - 1) * stack_size()
     return 0, 0
 
 
@@ -58,9 +58,7 @@ def stack_size() -> int:
 
 def machine_memory(root: Path = Path("/")) -> int:
     """Return the machine's memory, or the least limit of this process's cgroups and those above them."""
-    sizes = [
-        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else _USUAL_MEMORY
-    ]
+    sizes: list[int] = [psutil.virtual_memory().total]
     groups = ["0::/", "1:memory:/"]  # A container sees its own group as the root.
     with suppress(OSError):
         groups += (root / "proc/self/cgroup").read_text().splitlines()
@@ -100,21 +98,22 @@ def processor() -> str:
 
 def activity(pid: int) -> tuple[float, bool]:
     """Return the CPU seconds of a process and all that it started, and whether one of them wants a CPU."""
-    ticks = 0
+    seconds = 0.0
     is_runnable = False
-    pending = [str(pid)]
+    with suppress(psutil.Error):  # It has ended.
+        first = psutil.Process(pid)
+        for process in (first, *first.children(recursive=True)):
+            with suppress(psutil.Error):
+                seconds += sum(process.cpu_times()[:4])  # Its own time, and its ended children's.
+                is_runnable = is_runnable or any(_is_runnable(thread.id) for thread in process.threads())
+    return seconds, is_runnable
 
-    def fields(folder: Path) -> list[str]:
-        return (folder / "stat").read_text(errors="replace").rpartition(")")[2].split()
 
-    while pending:
-        process = Path("/proc", pending.pop())
-        with suppress(OSError):  # It has ended, or the system has no /proc.
-            ticks += sum(map(int, fields(process)[11:15]))  # Its own time, and its ended children's.
-            for thread in (process / "task").iterdir():
-                is_runnable |= fields(thread)[0] == "R"
-                pending += (thread / "children").read_text().split()
-    return ticks and ticks / os.sysconf("SC_CLK_TCK"), is_runnable
+def _is_runnable(thread: int) -> bool:
+    """Only on Linux can a thread be asked as a process is."""
+    with suppress(psutil.Error):
+        return bool(psutil.Process(thread).status() == psutil.STATUS_RUNNING)
+    return False
 
 
 def release_memory() -> None:

@@ -20,7 +20,7 @@ from bringup.backends.base import Backend, Runner
 from bringup.backends.composite import Wrapper
 from bringup.backends.machines import Machine, machine_of, this_machine
 from bringup.backends.registry import names_with
-from bringup.backends.reopening import opening_of
+from bringup.backends.reopening import moved_to_device, opening_of
 from bringup.deployment.devices.address import Device
 from bringup.deployment.devices.runtimes import find_runtime
 from bringup.deployment.devices.shell import emulator
@@ -54,8 +54,7 @@ class OnDevice(Wrapper):
         return f"{self.backend.label}@{self.device.label}"
 
     def opening(self, variable: str) -> list[str]:
-        moving = f"{variable} = bringup.open_backend({variable}, {self.device.label!r})"
-        return [*opening_of(self.backend, variable), moving]
+        return [*opening_of(self.backend, variable), moved_to_device(variable, self.device.label)]
 
     def preload(self) -> None:
         super().preload()

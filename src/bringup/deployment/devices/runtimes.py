@@ -4,8 +4,6 @@ import hashlib
 import importlib.metadata
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -16,8 +14,8 @@ from bringup.backends.abilities import DeviceRuntime
 from bringup.backends.linkers import find_compiler
 from bringup.backends.machines import Machine, this_machine
 from bringup.errors import SetupError
+from bringup.installing import WHEELS_ONLY, InstallError, run_pip, run_program
 from bringup.output import draft_folder, user_cache
-from bringup.text import printable, shorten
 
 _GLIBC_MINORS = range(17, 40)
 
@@ -81,11 +79,10 @@ def _fetch(files: Sequence[str], versions: Mapping[str, str], machine: Machine, 
     platforms = [f"--platform={tag}_{machine.architecture}" for tag in tags]
     pins = [f"{package}=={version}" for package, version in versions.items()]
     with tempfile.TemporaryDirectory() as wheels:
-        pip = [sys.executable, "-P", "-m", "pip", "download", "--no-input", "--disable-pip-version-check"]
-        _call(
-            [*pip, "--no-deps", "--only-binary=:all:", f"--dest={wheels}", *platforms, *pins],
-            f"pip cannot fetch {' and '.join(pins)} for {machine}",
-        )
+        try:
+            run_pip(["download", "--no-deps", WHEELS_ONLY, f"--dest={wheels}", *platforms, *pins])
+        except InstallError as error:
+            raise SetupError(f"pip cannot fetch {' and '.join(pins)} for {machine}: {error}") from None
         for wheel in Path(wheels).glob("*.whl"):
             with zipfile.ZipFile(wheel) as archive:
                 for file in files:
@@ -97,8 +94,7 @@ def _fetch(files: Sequence[str], versions: Mapping[str, str], machine: Machine, 
 
 
 def _call(command: Sequence[str], failure: str) -> None:
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        lines = done.stderr.strip().splitlines() or ["no message"]
-        cause = next((line for line in lines if "error" in line.lower()), lines[-1])
-        raise SetupError(f"{failure}: {shorten(printable(cause), 300)}")
+    try:
+        run_program(command)
+    except InstallError as error:
+        raise SetupError(f"{failure}: {error}") from None

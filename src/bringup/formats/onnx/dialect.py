@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from bringup.formats.dialect import Dialect, ScriptPlan
+from bringup.formats.dialect import Dialect, RepairStrategy, ScriptPlan
 from bringup.formats.onnx import noise
 from bringup.formats.onnx.script import onnx_script
 from bringup.graph import float16, flow
@@ -25,9 +25,29 @@ _PORTABLE = frozenset(
     for name in "FLOAT DOUBLE FLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64".split()
 )
 
+REPAIRED = "bringup.repaired"  # A key in the metadata of a model that `repair` wrote.
+
+
+class _OnnxRepair(RepairStrategy):
+    splits = True
+    suffix = ".onnx"
+
+    def save(self, model: ir.Model, path: Path) -> None:
+        model.metadata_props[REPAIRED] = "1"
+        save(model, path, external_data=weight_bytes(model) > MAX_INLINE_BYTES)
+
 
 class OnnxDialect(Dialect):
+    repair = _OnnxRepair()
     can_cast = True
+    has_bodies = True
+    infers_shapes = True
+    takes_rules = True
+    takes_seeds = True
+    can_run_twice = True
+
+    def for_integer_kernels(self) -> Dialect:
+        return IntegerKernelDialect()
 
     def is_portable(self, dtype: ir.DataType | None) -> bool:
         return dtype in _PORTABLE
@@ -106,6 +126,27 @@ class OnnxDialect(Dialect):
         if corrected((folder / "model.onnx").read_bytes()):  # The script's plain ONNX Runtime may be wrong.
             plan = replace(plan, has_default_reference=False)
         write_text(folder / "repro.py", onnx_script(case, plan))
+
+
+class IntegerKernelDialect(OnnxDialect):
+    """For an accelerator that runs each DequantizeLinear, operator and QuantizeLinear as one integer kernel.
+
+    An operator that was cut out of such a group would be declined, or would run in floats, and so would
+    show faults that the model does not have and hide those that it has.
+    """
+
+    def is_fused_away(self, value: ir.Value) -> bool:
+        maker = value.producer()
+        is_dequantised = maker is not None and maker.op_type == "DequantizeLinear"
+        return (is_dequantised and not value.is_graph_output()) or noise.is_requantised(value)
+
+    def is_auxiliary(self, node: ir.Node) -> bool:
+        return node.op_type in ("QuantizeLinear", "DequantizeLinear")
+
+    def noisy_variants(
+        self, case: Case, rounding: float, runs: int
+    ) -> Iterator[tuple[ir.Model, list[Feeds]]]:
+        return noise.noisy_variants(case, rounding, runs, in_integers=True)
 
 
 ONNX = OnnxDialect()

@@ -13,6 +13,3 @@ RESULTS = "bringup.results"  # For each tensor that the program returns, its pla
 RANDOM = "bringup.random"
 LAYOUT = "bringup.layout"
 NOISE = "bringup.noise"  # If present, eager PyTorch adds noise. It holds the backend's `rounding`.
-
-
-CALLS = "bringup.calls"  # On a whole program that is held as one node: how many calls it makes.

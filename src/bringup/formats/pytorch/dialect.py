@@ -6,12 +6,13 @@ from pathlib import Path
 import onnx_ir as ir
 import torch
 
-from bringup.formats.dialect import Dialect, ScriptPlan
-from bringup.formats.pytorch import IN_PLACE, LAYOUT, NOISE, RANDOM
+from bringup.formats.dialect import Dialect, RepairStrategy, ScriptPlan
+from bringup.formats.pytorch import EFFECT, IN_PLACE, LAYOUT, NOISE, RANDOM
 from bringup.formats.pytorch.calls import FxCall, Slot, pack
 from bringup.formats.pytorch.decode import to_graph_module
 from bringup.formats.pytorch.encode import elementwise
 from bringup.formats.pytorch.in_place import with_effects_seen
+from bringup.formats.pytorch.replacing import add_barrier, decompose
 from bringup.formats.pytorch.script import forward_of, write_fx
 from bringup.graph.copy import copy_model
 from bringup.graph.origins import SCOPES
@@ -19,8 +20,33 @@ from bringup.values.arrays import Array, Feeds
 from bringup.values.case import Case
 
 
+class _FxRepair(RepairStrategy):
+    def decompose(self, model: ir.Model, node: ir.Node, depth: int, rule: str) -> bool:
+        return decompose(model, node, depth, rule)
+
+    def add_barrier(self, model: ir.Model, reader: ir.Node, index: int, flat: bool, rule: str) -> bool:
+        return add_barrier(model, reader, index, flat, rule)
+
+
 class FxDialect(Dialect):
     kept_metadata = frozenset([IN_PLACE, LAYOUT, SCOPES])
+    repair = _FxRepair()
+    has_fixed_sizes = True
+
+    def drop_inner_layouts(self, model: ir.Model) -> None:
+        """In an exported program a permute copies, so its values are contiguous unless its inputs are not.
+
+        A cut that took a permuted input would test a layout that the backend never meets in the model.
+        """
+        if not any(LAYOUT in value.metadata_props for value in model.graph.inputs):
+            for value in (value for node in model.graph for value in node.outputs):
+                value.metadata_props.pop(LAYOUT, None)
+
+    def without_effects(self, program: ir.Model) -> ir.Model:
+        made = copy_model(program)
+        for value in [value for value in made.graph.outputs if EFFECT in value.metadata_props]:
+            made.graph.outputs.remove(value)
+        return made
 
     def is_portable(self, dtype: ir.DataType | None) -> bool:
         return dtype is not None

@@ -16,7 +16,8 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from bringup.formats.pytorch import CALLS, DOMAIN, EFFECT, RANDOM
+from bringup.formats.dialect import CALLS
+from bringup.formats.pytorch import DOMAIN, EFFECT, RANDOM
 from bringup.formats.pytorch.calls import pickler_for
 from bringup.formats.pytorch.effects import shared_memory
 from bringup.formats.pytorch.program import TorchProgram, named_leaves, tensors_in
