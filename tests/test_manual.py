@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 import pytest
 
+from bringup.cli import manual
 from bringup.cli.main import bringup as group
 from tests.support.command import ROOT, bringup
 
@@ -112,12 +113,15 @@ def test_every_graph_function_is_listed():
 
 
 def test_help_groups_every_command_by_its_job():
-    files = {path.stem for path in (ROOT / "src/bringup/cli").glob("*.py")} - {"__init__", "main", "common"}
     text = bringup("--help").out
-    assert set(re.findall(r"^  ([a-z]+)  +[A-Z]", text, re.M)) == files
+    assert set(re.findall(r"^  ([a-z]+)  +[A-Z]", text, re.M)) == set(group.list_commands(None))
     assert (
         text.index("Find and fix")
         < text.index("  diagnose ")
         < text.index("Test a compiler")
         < text.index("  fuzz ")
     )
+
+
+def test_the_page_of_options_is_the_generated_one():
+    assert PAGES["options"].read_text() == manual.page()

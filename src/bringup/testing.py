@@ -41,7 +41,8 @@ def assert_agrees(
     failed = False
     try:
         result = diagnose(model, backend, folder, **options)
-        failed = result.verdict != "pass" and not (allow_drift and result.verdict == "drift")
+        is_excused = allow_drift and result.verdict == "drift" and not result.beyond_rounding
+        failed = not (result or is_excused)
     finally:
         if output is None and not failed:
             shutil.rmtree(folder, ignore_errors=True)
@@ -61,4 +62,8 @@ def _explain(result: Diagnosis) -> list[str]:
         lines.append(f"    Reproducer: {fault.reproducer}")
     if result.drift:
         lines += [f"  Rounding grows from {result.drift.start}: {result.drift.message}"]
+    if result.drift and result.beyond_rounding:
+        lines.append(f"  allow_drift does not cover this: {', '.join(result.beyond_rounding)}")
+    if result.overflow:
+        lines.append(f"  {result.overflow}")
     return [*lines, *(f"  {doubt}" for doubt in result.doubts)]

@@ -1,13 +1,14 @@
-"""The public surface, one line for each name: python -m tests.compatibility.surface > surface.txt"""
+"""What the manual shows, one line for each name: python -m tests.compatibility.surface > surface.txt"""
 
 import dataclasses
 import importlib
 import inspect
+import re
 
 import click
 
 from bringup.cli.main import bringup as group
-from bringup.frame.options import Options
+from tests.support.command import ROOT
 
 MODULES = [
     "bringup",
@@ -17,6 +18,13 @@ MODULES = [
     "bringup.targets",
     "bringup.testing",
 ]
+# The architecture's and the contributors' pages speak of what is inside.
+PAGES = [path for path in (ROOT / "docs").glob("*.md") if path.stem not in ("architecture", "contributing")]
+CODE = " ".join(
+    " ".join(re.findall(r"```.*?```|`[^`\n]+`", path.read_text(), re.S))
+    for path in [ROOT / "README.md", *PAGES]
+)
+SHOWN = set(re.findall(r"\w+", CODE))
 
 
 def _signature(function):
@@ -36,18 +44,28 @@ def _default(parameter):
 def _python():
     for module in map(importlib.import_module, MODULES):
         for name in sorted(module.__all__):
-            item, path = getattr(module, name), f"{module.__name__}.{name}"
-            if not callable(item) or not getattr(item, "__module__", "").startswith("bringup"):
-                yield path
-            elif dataclasses.is_dataclass(item):
-                yield f"{path}: {' '.join(field.name for field in dataclasses.fields(item))}"
-            else:
-                yield path + _signature(item)
-                methods = vars(item).items() if inspect.isclass(item) else ()
-                yield from (
-                    f"{path}.{k}{_signature(v)}" for k, v in methods if inspect.isfunction(v) and k[0] != "_"
-                )
-    yield f"options: {' '.join(Options.__annotations__)}"
+            item = getattr(module, name)
+            path = f"{module.__name__}.{name}"
+            if dataclasses.is_dataclass(item):
+                # The fields of a result are the keys of its JSON, whether or not the manual names the class.
+                if name in SHOWN or module.__name__ == "bringup":
+                    fields = (one.name for one in dataclasses.fields(item) if one.repr)
+                    yield f"{path}: {' '.join(one for one in fields if one in SHOWN or module.__name__ == 'bringup')}"
+            elif name in SHOWN:
+                yield from _named(path, item)
+
+
+def _named(path, item):
+    if not callable(item) or not getattr(item, "__module__", "").startswith("bringup"):
+        yield path
+    elif not inspect.isclass(item):
+        yield path + _signature(item)
+    else:
+        is_made_by_users = f"{item.__name__}(" in CODE
+        yield path + (_signature(item) if is_made_by_users else "")
+        for name, method in vars(item).items():
+            if inspect.isfunction(method) and name in SHOWN:
+                yield f"{path}.{name}{_signature(method)}"
 
 
 def _commands(command, path):

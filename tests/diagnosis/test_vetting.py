@@ -14,8 +14,8 @@ from bringup.diagnosis import vetting
 from bringup.diagnosis.prober import CutProber
 from bringup.diagnosis.program import GraphProgram
 from bringup.diagnosis.steadiness import Steadiness
+from bringup.frame.frame import Frame
 from bringup.frame.options import Settings
-from bringup.frame.startup import start_job
 from bringup.search.failure import is_fault
 from tests.support import planted
 from tests.support.models import chain, text_model
@@ -24,7 +24,8 @@ from tests.support.models import chain, text_model
 @contextmanager
 def failing(model, backend, *names, **options):
     """Yield the named nodes as a suspect. They must fail."""
-    with start_job(model, backend, Settings(**options)) as job:
+    with Frame(Settings(**options)) as frame:
+        job = frame.start(model, backend)
         check = job.prepare()
         recording = record(job.reference, job.source.graph, check.samples[0].case.feeds)
         prober = CutProber(program := GraphProgram(recording, dynamic=False), job.oracle(check))

@@ -1,9 +1,12 @@
 import click
 import pytest
-from bringup.cli.check import check
 
 import bringup as library
+from bringup.cli.command import JobCommand
+from bringup.cli.commands import job_named
 from tests.support.models import chain, saved, text_model
+
+check = JobCommand("check", job_named("check"))
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,10 @@ class Policy:
     # Whether the actual side may compute a float16 model in float32, as most CPU backends do.
     allows_widening: bool = True
 
+    @property
+    def has_threshold(self) -> bool:
+        return self.metric is not None and self.metric.at_least is not None
+
 
 def compare(expected: Side, actual: Side, samples: Sequence[Sample], policy: Policy) -> Comparison:
     """Run the actual side on samples that the expected side has answered, and judge each."""
@@ -101,7 +105,9 @@ def compare(expected: Side, actual: Side, samples: Sequence[Sample], policy: Pol
         outcomes += [Outcome(sample, sample.case, failure) for sample in failed]
         if policy.stops_at_error:
             break
-    return Comparison(tuple(outcomes), compile_seconds, run_seconds, metric=policy.metric, timing=timing)
+    return Comparison(
+        tuple(outcomes), compile_seconds, run_seconds, metric=policy.metric, timing=timing, asked=len(samples)
+    )
 
 
 def compare_all(
@@ -113,12 +119,16 @@ def compare_all(
     with actual.runner.keeping(actual.graph.model, actual.options):
         first = compare(expected, actual, samples, policy)
         summaries: list[Summary] = []
-        for batch in () if first.has_errors else later():
+        if first.has_errors:
+            return first
+        asked = first.asked
+        for batch in later():
+            asked += len(batch)
             last = compare(expected, actual, batch, policy)
             summaries += [outcome.summary for outcome in last.outcomes]
             if last.has_errors:  # The verdict is known, and each further sample may cost a hang.
                 break
-    return replace(first, later=tuple(summaries))
+    return replace(first, later=tuple(summaries), asked=asked)
 
 
 def _compare_run(
@@ -146,8 +156,7 @@ def compare_outputs(
 
 def with_drift_excused(expected: Side, outcome: Outcome, policy: Policy) -> Outcome:
     """Return the outcome with drift for its failure, if rounding-sized noise explains that."""
-    has_threshold = policy.metric is not None and policy.metric.at_least is not None
-    if outcome.failure is None or not outcome.actual or has_threshold:
+    if outcome.failure is None or not outcome.actual or policy.has_threshold:
         return outcome
     case = outcome.case
     if not outcome.is_part:

@@ -2,6 +2,7 @@
 
 from bringup.backends.work_taken import work_in, work_taken
 from bringup.comparison.compare import Side
+from bringup.comparison.outcomes import Comparison
 from bringup.text import printable, shorten
 from bringup.values.arrays import Feeds
 
@@ -35,3 +36,8 @@ def left_to_host(side: Side, feeds: Feeds) -> str:
         f"{name} took {what}, so this says how {host} computes, and not how the backend does. "
         "Change the model until it takes them, as `bringup offload` shows, or name the host itself with -b."
     )
+
+
+def with_host_noted(comparison: Comparison, side: Side, feeds: Feeds) -> Comparison:
+    """Return a comparison that does not pass if the side's backend was not really tried."""
+    return comparison if comparison.fails else comparison.doubting(left_to_host(side, feeds))

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.compare import Policy, Side, compare, compare_outputs
-from bringup.comparison.outcomes import Comparison, Outcome, notes_on
+from bringup.comparison.outcomes import UNMEASURED, Comparison, Outcome, notes_on
 from bringup.comparison.runner import BackendRunner
 from bringup.comparison.samples import SampleSource
 from bringup.errors import InputError, ModelError, UndecidedError
@@ -83,14 +83,14 @@ def check_equivalence(
             if not outcome.actual:
                 message = f"The result does not run: {shorten(outcome.failure.message, 400)}"
                 return Equivalence("fail", message, len(samples), 0, None)
-            worst = Comparison(tuple(outcomes)).max_error
+            worst = Comparison(tuple(outcomes), asked=len(outcomes)).max_error
             return Equivalence("fail", outcome.failure.message, len(samples), len(inner), worst)
-    whole = Comparison(tuple(outcomes))
-    if whole.doubt:
+    whole = Comparison(tuple(outcomes), asked=len(samples) * len(versions))
+    if whole.is_blind or UNMEASURED in whole.judgement.gaps:
         raise UndecidedError(whole.doubt)
     caveats = [_DRIFTS] if any(outcome.failure for outcome in outcomes) else []
-    message = " ".join([*caveats, *notes_on(whole.not_compared)])
-    return Equivalence("pass", message, len(samples), len(inner), whole.max_error, whole.not_compared)
+    message = whole.doubt or " ".join([*caveats, *notes_on(whole.not_compared)])
+    return Equivalence(whole.verdict, message, len(samples), len(inner), whole.max_error, whole.not_compared)
 
 
 def _of_outputs(outcome: Outcome, original: ir.Model, policy: Policy) -> Outcome:

@@ -9,6 +9,7 @@ from functools import cached_property
 from bringup.backends.base import NOTHING_COMPILED
 from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.compare import Policy, Side, compare, compare_all, rejudged
+from bringup.comparison.delegation import with_host_noted
 from bringup.comparison.low_precision import find_overflow
 from bringup.comparison.outcomes import Comparison, Outcome
 from bringup.comparison.samples import Batches, Sample, SampleSource
@@ -22,8 +23,14 @@ from bringup.values.fit import InputSet
 _WRITES_UNSEEN = (
     "The program writes to this, which is seen only on a backend that runs it on the caller's tensors."
 )
-_ALL_EAGER = "torch.compile compiled nothing of the program, so only its exported graph was checked."
-_NOT_SENT = "The program could not be sent to a worker unchanged, so only its exported graph was checked."
+_ALL_EAGER = (
+    "torch.compile compiled nothing of the program, so only its exported graph could be checked. "
+    "Remove what turns the compiler off, or give the .pt2 of its export."
+)
+_NOT_SENT = (
+    "The program could not be sent to a worker unchanged, so only its exported graph could be checked. "
+    "Make it picklable, or give the .pt2 of its export."
+)
 
 
 @dataclass(frozen=True)
@@ -46,17 +53,29 @@ class ModelCheck:
         again = is_single and self.actual.graph.dialect.can_run_twice
         actual = replace(self.actual, options=replace(self.actual.options, again=again))
         whole = compare_all(self.expected, actual, self.samples, self.later, self.policy)
-        return whole if whole.fails else self.over_steps(whole, self.actual)
+        is_settled = whole.has_errors or (whole.fails and not self.policy.has_threshold)
+        return whole if is_settled else self.over_steps(whole, self.actual)
 
-    def over_steps(self, whole: Comparison, actual: Side) -> Comparison:
-        """Add the later steps to a comparison of first ones, up to the first that fails."""
-        for first in self.starts if self.steps else ():
-            assert self.steps is not None
-            more = self.steps.compare(self.expected, actual, first, self.policy)
-            whole = replace(whole, outcomes=whole.outcomes + more.outcomes, later=whole.later + more.later)
-            if more.outcomes:
+    def over_steps(self, whole: Comparison, actual: Side, *, stops: bool = True) -> Comparison:
+        """Add the later steps to a comparison of first ones. If it `stops`, up to the first that fails.
+
+        A threshold is for all steps together, so with one no step settles it.
+        """
+        if self.steps is None:
+            return whole
+        stops = stops and not self.policy.has_threshold
+        for first in self.every_start():
+            more = self.steps.compare(self.expected, actual, first, self.policy, stops=stops)
+            whole = whole.followed_by(more)
+            if more.has_errors or (more.outcomes and stops):
                 break
         return whole
+
+    def every_start(self) -> Iterator[Sample]:
+        yield from self.starts
+        if self.later:
+            for batch in self.later():
+                yield from (replace(sample, step=self.starts[0].step) for sample in batch)
 
     def with_steps_as_samples(self) -> ModelCheck:
         """For a job that weighs samples one by one. Each step then starts from the reference's state."""
@@ -65,7 +84,7 @@ class ModelCheck:
 
         def later() -> Iterator[list[Sample]]:
             yield from self.later() if self.later else ()
-            for first in self.starts:
+            for first in self.every_start():
                 yield from steps.batches(first)
 
         return replace(self, later=later, steps=None)
@@ -91,13 +110,17 @@ class ModelCheck:
                 yield self.to_search(compare(self.expected, self.actual, failed, self.policy).outcomes)
 
     def run(self) -> Comparison:
-        """Compare as the user would run it: their own program, where there is one that the backend takes."""
+        """Compare as the user would run it, and see that it is the backend that ran it."""
+        return with_host_noted(self._of_program(), self.actual, self.samples[0].case.feeds)
+
+    def _of_program(self) -> Comparison:
+        """Compare the user's own program, where there is one that the backend takes."""
         if self.untouched is None:
-            return self.of_graph()
+            is_unsent = self.original is not None and self.actual.backend.takes_programs
+            return self.of_graph().doubting(_NOT_SENT if is_unsent else "")
         whole = self.untouched.of_graph()
         if any(o.failure and o.failure.site == NOTHING_COMPILED for o in whole.outcomes):
-            names = self.samples[0].case.outputs
-            return replace(self.of_graph(), unseen=tuple(NotCompared(name, _ALL_EAGER) for name in names))
+            return self.of_graph().doubting(_ALL_EAGER)
         # A program cannot be cut, so what follows its random calls is compared in the graph. And a backend
         # of the user's own may have faults on exported calls, which tracing the program does not give it.
         is_enough = whole.verdict == "pass" and not whole.not_compared and self.actual.backend.is_stock
@@ -106,7 +129,7 @@ class ModelCheck:
             return whole
         parts = self.of_graph()
         if whole.verdict == parts.verdict == "pass" and not whole.not_compared:
-            return replace(whole, later=parts.later)
+            return replace(whole, later=parts.later, asked=whole.asked + parts.asked - len(parts.outcomes))
         return parts
 
     @cached_property
@@ -141,7 +164,4 @@ class ModelCheck:
         """Return what the program does that this check cannot see."""
         if self.original is None or (self.untouched is not None and self.actual.backend.shares_tensors):
             return []
-        found = [NotCompared(name, _WRITES_UNSEEN) for name in self.original.writes]
-        if self.actual.backend.takes_programs and self.untouched is None:
-            found += [NotCompared(name, _NOT_SENT) for name in self.original.outputs]
-        return found
+        return [NotCompared(name, _WRITES_UNSEEN) for name in self.original.writes]

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
+from bringup.comparison.outputs import is_swamped
 from bringup.comparison.recording import Recording
 from bringup.comparison.samples import Sample, with_nan
 from bringup.results.differences import Difference
@@ -25,7 +26,8 @@ from bringup.values.metrics import Metric, Reading, pooled
 
 RANDOM_REASON = "Random operators are not compared; what follows them is, on their recorded values."
 _NAN_REASON = "The reference itself gives NaN, which can hide a fault. Try other inputs."
-_BLIND = "Nothing could be compared: the outputs hold only NaN or random values. Give other --inputs."
+_BLIND = "Nothing could be compared: the outputs are empty, NaN or random. Give other --inputs."
+_EMPTY_REASON = "The reference gives no number for it on any sample: it is empty, or all NaN."
 _NO_SCORE = "The metric {} returned NaN on some sample. Make it return a number for every one."
 UNMEASURED = "The reference could not run with noise, so a small difference may be rounding or a fault."
 
@@ -35,7 +37,10 @@ class Summary:
     """All that a verdict needs of an outcome. It holds no tensor, so a whole data set's fit in memory."""
 
     result: SampleResult
-    is_blind: bool  # No wrong number could have shown: all outputs are random or NaN, which agrees with NaN.
+    asked: frozenset[str]  # The model's outputs that count. Random ones do not: nobody could compare those.
+    # The values in which a wrong number could have shown. NaN agrees with NaN, and nothing with nothing.
+    compared: frozenset[str]
+    is_swamped: bool  # It is so far off that, if rounding explains that, it would explain a fault too.
     is_measured: bool
     not_compared: tuple[NotCompared, ...]
     reading: Reading | None
@@ -82,8 +87,6 @@ class Outcome:
         )
         ignored = {entry.output for entry in self.left_out}
         checked = {name: value for name, value in self.case.checked.items() if name not in ignored}
-        arrays = flatten(checked).values()
-        is_nan = [bool(is_float(array.dtype) and array.size and np.isnan(array).all()) for array in arrays]
         not_compared = (
             *(NotCompared(name, RANDOM_REASON) for name in whole.expected if name in whole.unchecked),
             *(
@@ -92,9 +95,15 @@ class Outcome:
             ),
             *self.left_out,
         )
-        is_blind = all(is_nan) if is_nan else not checked
+        asked = frozenset(name for name in checked if name in whole.expected)
+        compared = frozenset(name for name in checked if name in self.actual and _has_number(checked[name]))
+        swamped = bool(failure and self.actual) and is_swamped(
+            replace(self.case, expected=checked), self.actual
+        )
         is_measured = failure is None or failure.is_measured
-        return Summary(result, is_blind, is_measured, not_compared, self.reading, self.other_readings)
+        return Summary(
+            result, asked, compared, swamped, is_measured, not_compared, self.reading, self.other_readings
+        )
 
 
 @dataclass(frozen=True)
@@ -106,6 +115,21 @@ class Comparison:
     metric: Metric | None = None
     later: tuple[Summary, ...] = ()  # The rest of a data set, whose tensors are gone.
     timing: Timing | None = None  # Of the last sample, if the side's options ask for it.
+    _: KW_ONLY
+    asked: int  # How many samples and steps it was to cover. It passes only if it has as many.
+    doubts: tuple[str, ...] = ()  # What the caller knows that keeps it from passing.
+
+    def followed_by(self, other: Comparison) -> Comparison:
+        return replace(
+            self,
+            outcomes=self.outcomes + other.outcomes,
+            later=self.later + other.later,
+            asked=self.asked + other.asked,
+            doubts=self.doubts + other.doubts,
+        )
+
+    def doubting(self, doubt: str) -> Comparison:
+        return replace(self, doubts=(*self.doubts, doubt)) if doubt else self
 
     @cached_property
     def _summaries(self) -> tuple[Summary, ...]:
@@ -158,28 +182,67 @@ class Comparison:
     def fails(self) -> bool:
         return any(result.kind for result in self.results)
 
+    @cached_property
+    def blind_outputs(self) -> list[str]:
+        """Those that were asked for, and that are empty or all NaN on every sample."""
+        asked = {name for one in self._summaries for name in one.asked}
+        return sorted(asked.difference(*(one.compared for one in self._summaries)))
+
     @property
-    def doubt(self) -> str:
-        """Why, though nothing failed, the two cannot be said to agree; or nothing."""
-        if self.fails:
-            return ""
-        if all(one.is_blind for one in self._summaries):
-            return _BLIND
-        return self._unscored if all(one.is_measured for one in self._summaries) else UNMEASURED
+    def is_blind(self) -> bool:
+        return not any(one.compared for one in self._summaries)
+
+    @cached_property
+    def judgement(self) -> Verdict:
+        outputs = len({name for one in self._summaries for name in one.asked})
+        blind = (
+            f"Nothing was compared of {listing(map(quote, self.blind_outputs), 3)}: it is empty or all NaN "
+            "on every sample. Give other --inputs, or name the outputs that count with --judge."
+        )
+        coverage = (
+            Coverage("value", 1, 0 if self.is_blind else 1, _BLIND),
+            Coverage("output", outputs, outputs - len(self.blind_outputs), blind),
+            Coverage("sample", self.asked, len(self._summaries)),
+        )
+        unmeasured = "" if all(one.is_measured for one in self._summaries) else UNMEASURED
+        return Verdict(coverage, self.fails).doubting(unmeasured, self._unscored, *self.doubts)
 
     @property
     def verdict(self) -> Literal["pass", "fail", "undecided"]:
         return self.judgement.word("pass", "fail")
 
     @property
-    def judgement(self) -> Verdict:
-        samples = Coverage("sample", len(self.results), len(self.results))
-        return Verdict((samples,), self.fails).doubting(self.doubt)
+    def doubt(self) -> str:
+        """Why, though nothing failed, the two cannot be said to agree; or nothing."""
+        return "" if self.fails else next(iter(self.judgement.gaps), "")
+
+    @property
+    def worst(self) -> SampleResult | None:
+        """The failing sample that is furthest off."""
+        return max((one for one in self.results if one.kind), key=lambda one: one.excess, default=None)
+
+    @property
+    def beyond_rounding(self) -> set[str]:
+        """What is wrong here that nobody who accepts drift has accepted, as in `Diagnosis`."""
+        failing = [one for one, result in zip(self._summaries, self.results, strict=True) if result.kind]
+        errors = (entry.max_error for one in failing for entry in one.result.outputs if entry.kind)
+        has_threshold = self.metric is not None and self.metric.at_least is not None
+        found = {
+            "not-finite": not all(map(math.isfinite, errors)),
+            "swamped": any(one.is_swamped for one in failing),
+            "metric": has_threshold and self.fails,
+            "not-compared": bool(self.blind_outputs or self.doubts) and not self.has_errors,
+        }
+        return {name for name, holds in found.items() if holds}
 
     @property
     def not_compared(self) -> tuple[NotCompared, ...]:
         own = (entry for one in self._summaries for entry in one.not_compared)
-        return tuple(dict.fromkeys([*self.unseen, *own]))
+        found = list(dict.fromkeys([*self.unseen, *own]))
+        if not self.fails:
+            listed = {entry.output for entry in found}
+            found += [NotCompared(name, _EMPTY_REASON) for name in self.blind_outputs if name not in listed]
+        return tuple(found)
 
     @property
     def max_error(self) -> float:
@@ -189,6 +252,11 @@ class Comparison:
     def has_errors(self) -> bool:
         """Whether the backend gave no outputs on some sample."""
         return any(is_fault(outcome.failure) and not outcome.actual for outcome in self.outcomes)
+
+
+def _has_number(value: Value) -> bool:
+    arrays = flatten({"": value}).values()
+    return any(array.size and not (is_float(array.dtype) and np.isnan(array).all()) for array in arrays)
 
 
 def notes_on(not_compared: Sequence[NotCompared]) -> list[str]:

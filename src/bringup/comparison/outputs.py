@@ -86,9 +86,12 @@ def differences_in(case: Case, actual: Feeds, tolerance: Tolerance) -> dict[str,
 
 
 def failure_in(differences: Mapping[str, Sequence[Difference]]) -> Failure | None:
-    """Return the failure that differences amount to, drift or not. A wrong shape comes first."""
+    """Return the failure that differences amount to, drift or not.
+
+    A wrong shape comes first, then the worst.
+    """
     wrong = [entry for entries in differences.values() for entry in entries if entry.kind]
-    wrong.sort(key=lambda entry: entry.kind != "wrong-shape")
+    wrong.sort(key=lambda entry: (entry.kind != "wrong-shape", -entry.excess))
     if not wrong or wrong[0].kind is None:
         return None
     return Failure(wrong[0].kind, str(wrong[0]), differences=tuple(wrong))

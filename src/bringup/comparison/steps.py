@@ -27,10 +27,13 @@ class Steps:
     count: int
     source: SampleSource
 
-    def compare(self, expected: Side, actual: Side, first: Sample, policy: Policy) -> Comparison:
+    def compare(
+        self, expected: Side, actual: Side, first: Sample, policy: Policy, *, stops: bool = True
+    ) -> Comparison:
         """Compare the steps after `first`, which is step 0, or step 1 where the prompt is left out.
 
-        The one outcome is that of the first bad step, if there is one. The steps before it are summaries.
+        The one outcome is that of the first bad step, if there is one. The other steps are summaries:
+        if it `stops`, only those before that one.
         """
         start = first.step or 0
         count = self.count - start
@@ -47,11 +50,15 @@ class Steps:
             replace(one.summary, result=replace(one.summary.result, shapes=shapes))
             for one, shapes in zip(judged, truth.shapes, strict=False)
         ]
+
+        def with_outcome(outcome: Outcome, at: int) -> Comparison:
+            others = summaries[1:at] if stops else [*summaries[1:at], *summaries[at + 1 :]]
+            return Comparison((outcome,), metric=policy.metric, later=tuple(others), asked=count - 1)
+
         if bad == count:
-            return Comparison((), metric=policy.metric, later=tuple(summaries[1:]))
+            return Comparison((), metric=policy.metric, later=tuple(summaries[1:]), asked=count - 1)
         if alone := self._first_wrong_alone(expected, actual, first, bad and start + bad, policy):
-            before = summaries[1 : (alone.sample.step or 0) - start]
-            return Comparison((alone,), metric=policy.metric, later=tuple(before))
+            return with_outcome(alone, (alone.sample.step or 0) - start)
         if 0 < bad < len(judged) and len(run.outputs[bad]) > len(run.outputs[bad - 1]):
             bad = self._first_with_bad_state(expected, actual, first, judged, policy)
         if bad < len(judged):
@@ -64,7 +71,7 @@ class Steps:
         else:
             sample = replace(first, label=_label(first, start + bad), step=start + bad)
             outcome = Outcome(sample, sample.case, Failure("runtime-error", f"On its own state: {run.error}"))
-        return Comparison((outcome,), metric=policy.metric, later=tuple(summaries[1:bad]))
+        return with_outcome(outcome, bad)
 
     def samples(self, first: Sample) -> Iterator[Sample]:
         """Yield each step after the first as a sample of its own, on the reference's state."""

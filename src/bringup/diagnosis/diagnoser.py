@@ -127,7 +127,7 @@ class Diagnoser:
         self._search(program)
 
     def look_before_nan(self, sample: Sample) -> None:
-        """Outputs that are all NaN agree whatever came before them, so search the nodes that read no NaN."""
+        """An empty or NaN output agrees whatever came before it, so search the nodes that read no NaN."""
         self.calibrate()
         self.findings.begin("Recording", sample.label)
         recording = record(self.oracle.reference, self.oracle.graph, sample.case.feeds)

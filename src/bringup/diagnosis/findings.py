@@ -41,6 +41,7 @@ class Findings:
     step: int | None = None  # Its step.
     first_check: Comparison | None = None
     overflow: Overflow | None = None
+    beyond_rounding: set[str] = field(default_factory=set)  # As in `Diagnosis`.
 
     def verdict(self, why_stopped: str) -> Literal["pass", "fault", "drift", "undecided"]:
         """Drift is what is left of a failure once all of it was searched, so any doubt stands in its way."""

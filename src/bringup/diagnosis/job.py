@@ -95,5 +95,6 @@ def diagnose_context(
         metrics=first.metrics if first else {},
         overflow=findings.overflow,
         timing=first.timing if first else None,
+        beyond_rounding=tuple(sorted(findings.beyond_rounding)),
         **context.caveats(first, findings.notes),
     )

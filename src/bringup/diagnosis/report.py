@@ -33,13 +33,14 @@ def print_check(result: CheckResult) -> None:
         screen.headline("pass", f"{result.backend} agrees with {result.reference} on {total}")
         _print_tried(screen, result.samples)
     shown = max(
-        failing or result.samples, key=lambda sample: max((d.max_error for d in sample.outputs), default=0)
+        failing or result.samples,
+        key=lambda one: (one.excess, max((d.max_error for d in one.outputs), default=0)),
     )
     if len(result.samples) > 1:
         screen.line(f"Worst: {shown.label}", indent=2)
     if shown.message and (not shown.outputs or shown.score is not None or shown.step):
         screen.line(screen.fit(shown.message, 2, 6), indent=2)
-    outputs = sorted(shown.outputs, key=lambda entry: (entry.kind is None, -entry.max_error))
+    outputs = sorted(shown.outputs, key=lambda entry: (-entry.excess, -entry.max_error))
     for entry in outputs[:_OUTPUTS]:
         _print_output(screen, entry)
     if len(outputs) > _OUTPUTS:

@@ -137,5 +137,6 @@ class Diagnosis(Judged):
     overflow: Overflow | None = None
     timing: Timing | None = field(default=None, repr=False)  # Taken only for a sweep.
     # What is wrong with the outputs that nobody who accepts drift has accepted: any of `overflow`,
-    # `not-finite` (NaN or infinity in a number's place), `swamped`, and `metric` (one was missed).
+    # `not-finite` (NaN or infinity in a number's place), `swamped`, `metric` (one was missed) and
+    # `not-compared`.
     beyond_rounding: tuple[str, ...] = ()

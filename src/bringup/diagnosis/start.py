@@ -1,13 +1,15 @@
 """The start of a diagnosis: the first check, and which graphs to search if it fails."""
 
 import itertools
+from dataclasses import replace
 
+from bringup.comparison.compare import compare
 from bringup.comparison.first_check import ModelCheck
 from bringup.comparison.outcomes import Comparison, Outcome
-from bringup.comparison.samples import with_nan
 from bringup.diagnosis.diagnoser import Diagnoser
 from bringup.diagnosis.early_hang import EarlyHang
 from bringup.diagnosis.effects import EffectProgram
+from bringup.diagnosis.findings import Findings
 from bringup.diagnosis.opinions import expect_second_opinions
 from bringup.diagnosis.prefetch import start_prefetching
 from bringup.diagnosis.result import Drift
@@ -21,7 +23,9 @@ def check_and_explain(diagnoser: Diagnoser, check: ModelCheck, *, use_cache: boo
     if comparison.fails:
         diagnoser.calibrate()
     findings.overflow = check.overflow(comparison, diagnoser.oracle.settings.rounding)
-    failing = check.to_search(comparison.outcomes)
+    # A sample that passes is searched too if it fails a stricter tolerance, but drift is traced on the first.
+    failed = {outcome.sample for outcome in comparison.failing}
+    failing = sorted(check.to_search(comparison.outcomes), key=lambda outcome: outcome.sample not in failed)
     if any(outcome.actual for outcome in failing):
         expect_second_opinions(diagnoser.oracle)
     if failing and check.untouched and failing[0].sample in check.untouched.samples:
@@ -31,18 +35,45 @@ def check_and_explain(diagnoser: Diagnoser, check: ModelCheck, *, use_cache: boo
     for failing in filter(None, check.later_failing(comparison)):
         diagnoser.explain(failing, use_cache=use_cache)
     if comparison.doubt:
-        if with_nan(check.samples[0].case.checked) and not check.actual.graph.has_effects:
+        if comparison.blind_outputs and not check.actual.graph.has_effects:
             diagnoser.look_before_nan(check.samples[0])
         findings.doubts.append(comparison.doubt)
-    if not comparison.fails:
-        findings.drift = None
-    elif built := next((outcome for outcome in comparison.failing if outcome.built_up), None):
+    findings.beyond_rounding = comparison.beyond_rounding
+    if comparison.fails and check.steps and not (findings.faults or findings.doubts):
+        _search_every_step(diagnoser, check, use_cache)
+    if comparison.fails and findings.overflow:
+        findings.beyond_rounding.add("overflow")
+    findings.drift = _drift_of(comparison, findings)
+
+
+def _search_every_step(diagnoser: Diagnoser, check: ModelCheck, use_cache: bool) -> None:
+    """The first check stopped at a step that only drifts, and a later one may have a fault."""
+    assert check.steps is not None
+    rest = check.over_steps(Comparison((), metric=check.policy.metric, asked=0), check.actual, stops=False)
+    diagnoser.findings.beyond_rounding |= rest.beyond_rounding - {"metric", "not-compared"}
+    rounding = diagnoser.oracle.settings.rounding
+    policy = replace(check.policy, excuses_drift=True, rounding=rounding, metric=None, stops_at_error=True)
+    with check.actual.runner.keeping(check.actual.graph.model):
+        for first in check.every_start():
+            for batch in check.steps.batches(first):
+                if failing := compare(check.expected, check.actual, batch, policy).failing:
+                    diagnoser.explain(failing[:1], use_cache=use_cache)
+                    return
+
+
+def _drift_of(comparison: Comparison, findings: Findings) -> Drift | None:
+    """The search may have traced another sample than the worst, which is the one to quote."""
+    if (worst := comparison.worst) is None:
+        return None
+    if built := next((outcome for outcome in comparison.failing if outcome.built_up), None):
         assert built.failure is not None
         errors = built.built_up
         curve = tuple((step / (len(errors) - 1 or 1), error) for step, error in enumerate(errors) if error)
-        findings.drift = Drift(None, (), built.failure.message, curve, built.sample.step, errors)
-    elif not (findings.drift or findings.faults or findings.doubts):  # Only the metric asks for more.
-        findings.drift = Drift(None, (), next(result.message for result in comparison.results if result.kind))
+        return Drift(None, (), built.failure.message, curve, built.sample.step, errors)
+    message = f"{worst.message} (on {worst.label})"
+    if findings.drift:
+        return replace(findings.drift, message=message)
+    return None if findings.faults or findings.doubts else Drift(None, (), message)
 
 
 def _first_check(diagnoser: Diagnoser, check: ModelCheck) -> Comparison:

@@ -59,8 +59,7 @@ class JobContext:
     def __init__(
         self, source: ModelSource, settings: Settings, workers: Workers, workspace: Workspace
     ) -> None:
-        self._source_given = source
-        self._settings = self._settings_given = settings
+        self._settings = settings
         self._workers = workers
         self._tolerance = Tolerance(settings.rtol, settings.atol)
         self.backend = workers.tested
@@ -100,8 +99,8 @@ class JobContext:
             trusted.given_name or trusted.label,
         )
         self.files = [*opened.files, *input_files(settings.inputs)]
-        self.notes = [*opened.notes, *([_PROMPT_SKIPPED] if opened.first_step else [])]
-        self.not_compared: list[NotCompared] = []
+        self.notes = list(opened.notes)
+        self.not_compared = [NotCompared("step 0", _PROMPT_SKIPPED)] if opened.first_step else []
 
     def _skip_prompt(self, source: SampleSource) -> None:
         """Start a growing cache at step 1, padded, so that one compile at fixed sizes serves every step."""
@@ -116,16 +115,24 @@ class JobContext:
                 "`attention_mask` and `position_ids`. Leave --steps out, and give one step's inputs "
                 "with --inputs."
             )
+        if self._has_more or settings.samples > HELD_SAMPLES:
+            raise UsageError(
+                f"{self.backend.name} takes only fixed sizes, so each prompt's padded cache is held in "
+                f"memory. Give at most {HELD_SAMPLES} at a time."
+            )
         seed = settings.seed
         steps = Steps(carry, 2, source)
-        prompts = source.given(self._given) if self._given else source.generated(range(seed, seed + 1))
+        prompts = (
+            source.given(self._given)
+            if self._given
+            else source.generated(range(seed, seed + settings.samples))
+        )
         self._given = [
             InputSet(one.label, with_room_for(settings.steps - 1, carry, one.case.feeds, one.case.expected))
             for prompt in prompts
             for one in [replace(next(steps.samples(replace(prompt, step=0))), label=prompt.label)]
         ]
         self._carry = replace(carry, slides=True)
-        self._has_more = False
         self._opened = replace(self._opened, first_step=1)
 
     @property
@@ -195,8 +202,6 @@ class JobContext:
         if settings.special_values:
             samples += (special := source.with_special_values(samples[0], settings.seed))
             self.notes += [] if special else [_NO_SPECIAL_VALUES]
-        if later and self._carry:
-            self.notes.append(f"Only the first {HELD_SAMPLES} samples ran more than one step.")
         self.notes += dict.fromkeys(note for sample in samples for note in sample.notes)
         if self._given and (settings.dims or settings.shapes):
             self.notes.append(SIZES_UNUSED)

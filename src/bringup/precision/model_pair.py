@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.compare import Policy, Side, compare_all, compare_outputs
+from bringup.comparison.delegation import with_host_noted
 from bringup.comparison.first_check import ModelCheck
 from bringup.comparison.low_precision import default_tolerance
 from bringup.comparison.outcomes import Comparison
@@ -95,6 +96,7 @@ class ModelPair:
             return plain, None
         actual = Side(self.changed, self.backend)
         whole = compare_all(check.expected, actual, check.samples, check.later, self.policy)
+        whole = with_host_noted(whole, actual, check.samples[0].case.feeds)
         return whole, None if whole.has_errors else self._share(plain, whole)
 
     def _share(self, plain: Comparison, whole: Comparison) -> BackendShare:

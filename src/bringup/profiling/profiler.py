@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from bringup.comparison.compare import compare
+from bringup.comparison.compare import Policy, compare, compare_all
+from bringup.comparison.delegation import with_host_noted
 from bringup.comparison.first_check import ModelCheck
 from bringup.comparison.oracle import Oracle
 from bringup.comparison.outcomes import Comparison
@@ -18,7 +19,6 @@ from bringup.profiling.faster import FasterSearch
 from bringup.profiling.layers import CutTimer, Measured, by_profiler, seconds_of
 from bringup.profiling.result import LayerTime, Profile, SlowLayer
 from bringup.results.timing import Timing
-from bringup.search.failure import is_fault
 from bringup.text import count, listing, quote, without_paths
 from bringup.values.case import Case
 from bringup.workers.timing import CAREFUL_TIMING
@@ -65,19 +65,26 @@ class Profiler:
         self.on_status("Timing the whole model")
         policy = replace(check.policy, excuses_drift=True, rounding=self.oracle.settings.rounding)
         found = compare(check.expected, replace(check.actual, options=_TIMED), check.samples[:1], policy)
-        self.comparison = found
         self._set(timing=found.timing, compile_seconds=found.compile_seconds)
-        if failure := found.outcomes[0].failure:
-            message = without_paths(failure.message)
-            if is_fault(failure):
-                self._set(message=f"{failure.kind}: {message}")
-            else:
-                self._note(f"Rounding makes the outputs drift: {message}")
+        self._judge(found, policy)
         if found.timing:
             self._set(reference_timing=_timed(self.oracle.reference, case))
             if found.timing.high > 4 / 3 * found.timing.low:
                 self._note(_UNSTEADY)
         return found.timing
+
+    def _judge(self, timed: Comparison, policy: Policy) -> None:
+        """One sample is timed. A time is worth nothing if the others that the user gave come out wrong."""
+        check = self.check
+        whole = timed
+        others = [sample for sample in check.samples[1:] if sample.source == "given"]
+        if (others or check.later) and not timed.fails:
+            whole = timed.followed_by(compare_all(check.expected, check.actual, others, check.later, policy))
+        self.comparison = with_host_noted(whole, check.actual, check.samples[0].case.feeds)
+        if worst := whole.worst:
+            self._set(message=f"{worst.kind}: {without_paths(worst.message)} (on {worst.label})")
+        elif drift := timed.outcomes[0].failure:
+            self._note(f"Rounding makes the outputs drift: {without_paths(drift.message)}")
 
     def _time_layers(self, program: GraphProgram, case: Case, whole: Timing) -> None:
         def timer_of(runner: BackendRunner, stage: str) -> CutTimer:

@@ -1,5 +1,6 @@
 """How a tensor differs from the expected one."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -24,6 +25,17 @@ class Difference:
     actual: Scalar | None = None
     rtol: float = 0.0
     atol: float = 0.0
+
+    @property
+    def excess(self) -> float:
+        """How many times its tolerance the worst element is off. Errors of other outputs compare by this."""
+        if self.kind is None:
+            return 0.0
+        size = abs(self.expected) if isinstance(self.expected, float) else 0.0
+        allowed = self.atol + self.rtol * size
+        if self.kind == "wrong-shape" or not allowed > 0 or math.isnan(ratio := self.max_error / allowed):
+            return math.inf
+        return ratio
 
     def __str__(self) -> str:
         if self.kind == "wrong-shape":

@@ -1,5 +1,6 @@
 """What `check` and `diagnose` return."""
 
+import math
 from dataclasses import dataclass, field
 
 from bringup.errors import Kind
@@ -18,6 +19,13 @@ class SampleResult:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict, hash=False)  # Of the inputs.
     score: float | None = None  # By the metric, if one was asked for.
     step: int | None = None
+
+    @property
+    def excess(self) -> float:
+        """That of its worst output. To give none is worse than any."""
+        if self.kind and not self.outputs:
+            return math.inf
+        return max((entry.excess for entry in self.outputs), default=0.0)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ import onnx
 from bringup.backends.base import Backend
 from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.compare import Policy, Side, compare
+from bringup.comparison.delegation import with_host_noted
 from bringup.comparison.low_precision import rounding_allowance
 from bringup.comparison.outcomes import Comparison
 from bringup.comparison.runner import BackendRunner, TimeLimit
@@ -151,7 +152,8 @@ def _compared(
     graph = GraphAnalysis(load(model))
     case = Case(graph.model, dict(feeds), named(graph.model, test.outputs), graph.random_outputs)
     side = Side(graph, runner)  # The expected outputs are stored, so no reference is run.
-    return compare(side, side, [Sample(test.name, case)], Policy(tolerance, random="skipped"))
+    found = compare(side, side, [Sample(test.name, case)], Policy(tolerance, random="skipped"))
+    return with_host_noted(found, side, case.feeds)
 
 
 def _with_constants(model: onnx.ModelProto, feeds: Feeds) -> tuple[onnx.ModelProto, dict[str, Any]] | None:

@@ -7,6 +7,9 @@ import os
 from dataclasses import replace
 from functools import partial
 
+from bringup.comparison.analysis import GraphAnalysis
+from bringup.comparison.compare import Side
+from bringup.comparison.delegation import left_to_host
 from bringup.errors import UsageError
 from bringup.formats.onnx.dialect import ONNX
 from bringup.formats.opened import Opened
@@ -46,14 +49,17 @@ def repair_accuracy(
     original, backend, reference = context.labels
     result = Repair("undecided", None, changed.label, backend, reference, original=original)
     done = None
+    on_host = ""
     with frame.stoppable():
         check = context.prepare()
         pair = ModelPair.of(check, context.source, changed.model, has_backend=True)
         samples = split(context.source, check.samples, check.later, settings.seed)
         done = recover(pair, samples, (frame.started, settings.budget or math.inf), frame.progress)
+        kept = Side(GraphAnalysis(done.model or pair.changed.model), check.actual.runner)
+        on_host = left_to_host(kept, check.samples[0].case.feeds)
         result = replace(_described(result, done, pair.criterion), probes=check.actual.runner.probes)
     proof = done.proof if done else None
-    verdict = (proof.judgement if proof else Verdict()).doubting(frame.why_stopped)
+    verdict = (proof.judgement if proof else Verdict()).doubting(frame.why_stopped, on_host)
     if done and (verdict.passes or proof is None):
         model = changed.model if done.model is None else with_interface_of(done.model, changed.model)
         if verdict.passes:

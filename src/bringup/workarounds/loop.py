@@ -148,7 +148,7 @@ class _RepairLoop:
             seconds = min(filter(None, (seconds, by_shape.run_seconds)), default=None)
         metric = self._state.policy.metric
         later = list[Summary]()
-        has_threshold = metric is not None and metric.at_least is not None
+        has_threshold = self._state.policy.has_threshold
         drifting = 0 if has_threshold else sum(map(prover.fails_check, outcomes.values()))
         worst: Outcome | None = None
         for outcome in prover.compare_later(candidate, self._samples.later) if self._samples.later else ():
@@ -160,13 +160,18 @@ class _RepairLoop:
             else:
                 drifting += prover.fails_check(outcome)
         held = tuple(replace(outcome, failure=None) for outcome in outcomes.values())
-        whole = Comparison(held, None, seconds, metric=metric, later=tuple(later))
-        own = replace(whole, outcomes=tuple(one for one in held if one.sample in self._samples.own))
+        whole = Comparison(
+            held, None, seconds, metric=metric, later=tuple(later), asked=len(samples) + len(later)
+        )
+        own_held = tuple(one for one in held if one.sample in self._samples.own)
+        own = replace(whole, outcomes=own_held, asked=len(own_held) + len(later))
         # That no repair is needed is a verdict on the user's inputs, which fresh ones cannot give for them.
         if doubt := (own if candidate.is_empty else whole).doubt:
             raise UndecidedError(doubt)
         whole = self._request.over_steps(whole, prover.side_of(candidate))
         for outcome in whole.outcomes[len(held) :]:
+            if has_threshold and not whole.fails:
+                break
             if outcome.built_up:
                 raise StuckError("No node is at fault, so there is nothing to work around.", outcome)
             if better := self._unless_drift(candidate, outcome):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 
 import onnx_ir as ir
 
@@ -49,7 +49,7 @@ class Prover:
         while pending and not any(comparison.failing for comparison in done):
             done += in_parallel(run, pending[:jobs], jobs)
             del pending[:jobs]
-        return replace(done[0], outcomes=tuple(outcome for one in done for outcome in one.outcomes))
+        return replace(reduce(Comparison.followed_by, done), asked=len(samples))
 
     def compare_as_run(self, candidate: Candidate, sample: Sample) -> Comparison | None:
         """Run a candidate as `run` would, where that differs: it fixes the shapes before it compiles."""

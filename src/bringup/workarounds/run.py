@@ -87,7 +87,7 @@ class FaultRepair:
                 fixing,
                 self._frame.settings.cache,
                 lambda node: self._trusts_reference or node in self._disputed,
-                attempt.check.over_steps,
+                partial(attempt.check.over_steps, stops=False),
             )
             try:
                 return repair_model(attempt.state, attempt.samples, request)
