@@ -48,9 +48,11 @@ def _python():
             path = f"{module.__name__}.{name}"
             if dataclasses.is_dataclass(item):
                 # The fields of a result are the keys of its JSON, whether or not the manual names the class.
-                if name in SHOWN or module.__name__ == "bringup":
-                    fields = (one.name for one in dataclasses.fields(item) if one.repr)
-                    yield f"{path}: {' '.join(one for one in fields if one in SHOWN or module.__name__ == 'bringup')}"
+                fields = [one.name for one in dataclasses.fields(item) if one.repr]
+                if module.__name__ == "bringup":
+                    yield f"{path}: {' '.join(fields)}"
+                elif name in SHOWN:
+                    yield f"{path}: {' '.join(one for one in fields if one in SHOWN)}"
             elif name in SHOWN:
                 yield from _named(path, item)
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from bringup.backends.abilities import Saves
 from bringup.backends.registry import BackendSpec, names_with
 from bringup.deployment.result import CompileResult
-from bringup.errors import BackendError
+from bringup.errors import BackendError, UsageError
 from bringup.formats.sources import ModelSource
 from bringup.frame.declaration import Command, job
 from bringup.frame.frame import Frame
-from bringup.frame.option import REQUIRED, argument, option
+from bringup.frame.option import argument, option
 from bringup.frame.options import (
     SIZES,
     WORKER_LIMITS,
@@ -40,7 +40,7 @@ def compile(
     frame: Frame,
     model: ModelSource = argument(),
     backend: BackendSpec = backend_option("ort"),
-    output: str | os.PathLike[str] = option("-o --output", "ARTIFACT", "The folder to write.", REQUIRED),
+    output: str | os.PathLike[str] = option("-o --output", "ARTIFACT", "The folder to write.", required=True),
 ) -> CompileResult:
     """Compile a model to an artifact, which run and check take.
 
@@ -49,6 +49,8 @@ def compile(
     """
     from bringup.deployment.wiring import compilers_of
 
+    if not output:
+        raise UsageError("Give the folder to write the artifact to.")
     chosen = open_backend(backend)
     for compiler in compilers_of(chosen):
         if not compiler.can(Saves):

@@ -45,14 +45,15 @@ class Job:
         given = {
             name: options[name] for name, value in keywords.items() if not options[name].is_default(value)
         }
-        values = {name: keywords[name] if name in given else one.default for name, one in options.items()}
+        values = {name: one.default for name, one in options.items()}
+        values |= {name: value for name, value in keywords.items() if value is not None}
         for name, declared in self.own.items():
             if values[name] is REQUIRED:
                 raise UsageError(f"Give {declared.flag}.")
             declared.check(values[name])
         settings = Settings(**{name: values[name] for name in self.shared})
         with Frame(settings, given, show_status) as frame:
-            if settings.inputs:
+            if "inputs" in given:
                 frame.refuse(["samples"], "says how many inputs to generate, and --inputs gives them")
             result = self.function(frame, **{name: values[name] for name in self.own})
         if isinstance(frame.stop, KeyboardInterrupt):

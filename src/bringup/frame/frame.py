@@ -229,7 +229,7 @@ class Frame:
 
     @property
     def files_read(self) -> list[Path]:
-        if not self.settings.inputs:
+        if self.settings.inputs is None:
             return self._files
         from bringup.values.given import input_files
 
