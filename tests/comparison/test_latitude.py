@@ -79,7 +79,7 @@ def test_the_reference_is_exact_and_a_backend_that_rounds_only_drifts(form, outl
     assert result.verdict == "drift" and "accuracy_level=4 on 2 MatMulNBits nodes" in result.drift.cause
 
 
-@pytest.mark.parametrize(("factor", "levels", "level_shown"), [(1.002, (0, 4), 0), (1.1, (4,), 4)])
+@pytest.mark.parametrize(("factor", "levels", "level_shown"), [(1.008, (0, 4), 0), (1.1, (4,), 4)])
 def test_a_wrong_product_is_still_blamed(factor, levels, level_shown, tmp_path):
     model, feeds, _ = int4_model()
     (fault,) = bringup.diagnose(model, scaled_products(factor, levels), tmp_path, inputs=feeds).faults
@@ -88,6 +88,37 @@ def test_a_wrong_product_is_still_blamed(factor, levels, level_shown, tmp_path):
     assert onnx.helper.get_node_attr_value(small.graph.node[0], "accuracy_level") == level_shown
     # Plain ONNX Runtime would round, and so cannot give the expected values of a node that lets it.
     assert ('read("expected.npz")' in (fault.reproducer / "repro.py").read_text()) == bool(level_shown)
+
+
+def always_rounding(node):
+    for attribute in (attribute for attribute in node.attribute if attribute.name == "accuracy_level"):
+        attribute.i = 4
+    return [node]
+
+
+def test_a_backend_that_rounds_at_any_level_is_right_where_the_model_lets_it(tmp_path):
+    model, feeds, _ = int4_model()
+    result = bringup.diagnose(model, edited(always_rounding), tmp_path, inputs=feeds)
+    assert result.verdict == "drift" and "accuracy_level=4" in result.drift.cause
+
+
+@pytest.mark.parametrize("outlier", [1, 3000])
+def test_check_names_the_setting_and_repair_changes_it_only_for_a_metric(outlier, tmp_path):
+    model, feeds, _ = int4_model(outlier=outlier)
+    checked = bringup.check(model, "ort", inputs=feeds)
+    assert checked.verdict == "fail" and "comes from accuracy_level=4" in checked.notes[0]
+    left = bringup.repair(model, "ort", tmp_path / "left", inputs=feeds)
+    assert left.verdict == "unchanged" and "comes from accuracy_level=4" in " ".join(left.notes)
+    met = bringup.repair(model, "ort", tmp_path / "met", inputs=feeds, metric="cosine", at_least=0.1)
+    assert met.verdict == "unchanged"
+    missed = bringup.repair(model, "ort", tmp_path / "missed", inputs=feeds, metric="sqnr", at_least=80)
+    assert ([change.rule for change in missed.rewrites], missed.fallback_nodes) == (["accuracy-level-0"], ())
+
+
+def test_a_broken_int8_kernel_is_repaired_by_the_level(tmp_path):
+    model, feeds, _ = int4_model()
+    result = bringup.repair(model, scaled_products(1.5, (4,)), tmp_path, inputs=feeds)
+    assert ([change.rule for change in result.rewrites], result.fallback_nodes) == (["accuracy-level-0"], ())
 
 
 @pytest.mark.toolchain

@@ -22,6 +22,7 @@ from bringup.comparison.recording import record
 from bringup.comparison.runner import PLAIN, BackendRunner, RunOptions
 from bringup.comparison.samples import Batches, Sample
 from bringup.errors import UndecidedError
+from bringup.graph.accuracy_levels import may_round_activations
 from bringup.results.samples import NotCompared
 from bringup.search.failure import Failure, is_fault
 from bringup.values.arrays import Feeds, Value
@@ -54,6 +55,7 @@ class Policy:
     tolerance: Tolerance = field(default_factory=Tolerance)
     # Whether a difference passes if rounding-sized noise in the expected side explains it.
     excuses_drift: bool = False
+    excuses_accuracy_levels: bool = False  # Whether that noise has what an `accuracy_level` allows too.
     rounding: float = 0.0  # The size of that noise, for a backend that is less exact than float32.
     # What is done for outputs that are random. `recorded`: the actual side's model is run again, with the
     # values that its random nodes gave on the reference in their place. `seeded`: both sides draw the same
@@ -140,8 +142,8 @@ def _compare_run(
         return outcome
     case = replace(outcome.case, model=expected.graph.model)
     if ordered := in_backends_order(case, model, outcome.actual, actual.run, expected.runner):
-        case = replace(outcome.case, expected=ordered.expected)
-        return rejudged(expected, replace(outcome, case=case), policy)
+        # It keeps the ordered model. Noise on the plain one would differ by the order, and excuse anything.
+        return rejudged(expected, replace(outcome, case=ordered), policy)
     return outcome
 
 
@@ -163,6 +165,8 @@ def with_drift_excused(expected: Side, outcome: Outcome, policy: Policy) -> Outc
         with suppress(RecordingError):  # The noise then goes by the types that the model states.
             case = replace(case, facts=record(expected.runner, expected.graph, case.feeds).facts)
     noise = Noise(expected.runner, expected.graph.dialect, policy.rounding)
+    if policy.excuses_accuracy_levels and may_round_activations(case.model):
+        noise = replace(noise, rounds_activations=True)
     return replace(outcome, failure=judge_outputs(case, outcome.actual, policy.tolerance, noise))
 
 

@@ -10,6 +10,7 @@ from bringup.backends.base import NOTHING_COMPILED
 from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.compare import Policy, Side, compare, compare_all, rejudged
 from bringup.comparison.delegation import with_host_noted
+from bringup.comparison.latitude import loss_by_setting
 from bringup.comparison.low_precision import find_overflow
 from bringup.comparison.outcomes import Comparison, Outcome
 from bringup.comparison.samples import Batches, Sample, SampleSource
@@ -159,6 +160,11 @@ class ModelCheck:
         wrong = [outcome for outcome in comparison.failing if outcome.actual]
         feeds = (wrong[0].sample if wrong else self.samples[0]).case.feeds
         return find_overflow(self.expected.runner, self.expected.graph, feeds, rounding if wrong else 0.0)
+
+    def loss_by_setting(self, comparison: Comparison) -> str:
+        """Name the model's own setting that a wrong answer comes from, if one does."""
+        wrong = next((outcome for outcome in comparison.failing if outcome.actual), None)
+        return loss_by_setting(wrong.case, wrong.actual, self.actual.run) if wrong else ""
 
     def unseen(self) -> list[NotCompared]:
         """Return what the program does that this check cannot see."""

@@ -43,6 +43,12 @@ def without_latitude(model: ir.Model) -> ir.Model | None:
     return with_sorted_results(accurate or model) or accurate
 
 
+def possible_loss(model: ir.Model) -> str:
+    """Name the model's settings that may cause drift, where no run has shown that they do."""
+    settings = settings_that_round(model)
+    return settings and f"The model has {settings}. That may be the cause."
+
+
 def loss_by_setting(case: Case, actual: Feeds, run: RunOnBackend) -> str:
     """Name the model's setting that costs the backend its accuracy, if a run without it shows that."""
     accurate = at_full_accuracy(case.model)

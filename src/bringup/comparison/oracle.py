@@ -14,7 +14,7 @@ from bringup.comparison.latitude import in_backends_order
 from bringup.comparison.outputs import Noise, differences_in, failure_in, failure_of_run, judge_outputs
 from bringup.comparison.runner import BackendRunner, RunOptions
 from bringup.errors import UndecidedError
-from bringup.graph.accuracy_levels import at_full_accuracy, may_round_activations
+from bringup.graph.accuracy_levels import at_full_accuracy, may_round_activations, with_unroundable_inputs
 from bringup.search.failure import Failure, is_fault
 from bringup.values.arrays import Feeds, Value
 from bringup.values.case import Case, named
@@ -25,6 +25,7 @@ from bringup.workers.messages import Reply
 
 # glibc fills fresh memory with the complement of the byte: as floats, about 1e7 and -2e6.
 FILL_BYTES = (0xB4, 0x36)
+_FINEST_LEVEL = 2.0**-9  # Each `accuracy_level` that lets a kernel round lets it use float16: two steps.
 _PREFETCH_SHARE = 0.15  # Of a probe's time limit.
 
 
@@ -99,11 +100,25 @@ class Oracle:
         if not (is_fault(failure) and may_round_activations(case.model)):
             return failure
         failure = judge_outputs(ordered, actual, tolerance, replace(noise, rounds_activations=True))
-        if is_fault(failure) or (accurate := at_full_accuracy(case.model)) is None:
-            return failure
-        # Rounding to int8 would explain a fault of a percent too. With no leave to round, that still shows.
-        strict = self.judge_once(replace(case, model=accurate))
-        return strict if strict and is_fault(strict) and strict.is_silent else failure
+        return failure if is_fault(failure) else self._fault_under_rounding(case) or failure
+
+    def _fault_under_rounding(self, case: Case) -> Failure | None:
+        """Rounding to int8 would explain a fault of a percent too. That still shows where nothing rounds.
+
+        Some backends round whatever the level says, so the fault must also show on inputs that int8 holds.
+        """
+        if (accurate := at_full_accuracy(case.model)) is None:
+            return None
+        tolerance = self.settings.tolerance
+        strict = self.using(
+            tolerance=replace(tolerance, min_rtol=max(_FINEST_LEVEL, tolerance.min_rtol or 0))
+        )
+        failure = strict.judge_once(replace(case, model=accurate))
+        if not (failure and failure.is_silent):
+            return None
+        feeds = with_unroundable_inputs(case.model, case.feeds)
+        plain = feeds and self.reference.answered(replace(case, model=accurate, feeds=feeds))
+        return None if plain and not is_fault(strict.judge_once(plain)) else failure
 
     def outputs(self, case: Case) -> dict[str, Value] | None:
         reply = self._run(case, self._options(None), None)

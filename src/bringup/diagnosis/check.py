@@ -63,5 +63,7 @@ def check(
         simulation=simulation.result() if simulation else None,
         metrics=comparison.metrics,
         overflow=model_check.overflow(comparison, context.backend.rounding),
-        **context.caveats(comparison, filter(None, [comparison.doubt])),
+        **context.caveats(
+            comparison, filter(None, [comparison.doubt, model_check.loss_by_setting(comparison)])
+        ),
     )

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from bringup.backends.base import fingerprint
 from bringup.backends.versions import installed_version
 from bringup.comparison.analysis import GraphAnalysis
-from bringup.comparison.latitude import loss_by_setting
+from bringup.comparison.latitude import loss_by_setting, possible_loss
 from bringup.comparison.low_precision import record_without_overflow
 from bringup.comparison.oracle import Oracle
 from bringup.comparison.outcomes import UNMEASURED, Outcome
@@ -341,10 +341,13 @@ class Diagnoser:
             return
         findings.begin("Tracing the drift")
         findings.drift = trace(CutProber(program, self.oracle), program.rest(frozenset()), outcome.failure)
-        if outcome.actual and (cause := loss_by_setting(outcome.case, outcome.actual, self.oracle.run)):
+        if not outcome.actual:
+            return
+        shown = loss_by_setting(outcome.case, outcome.actual, self.oracle.run)
+        if cause := shown or possible_loss(outcome.case.model):
             findings.drift = replace(findings.drift, cause=cause)
             findings.notes.insert(0, cause)
-        elif outcome.actual and is_swamped(outcome.case, outcome.actual):
+        if not shown and is_swamped(outcome.case, outcome.actual):
             findings.notes.append(_SWAMPED)
 
     def report_progress(self) -> None:

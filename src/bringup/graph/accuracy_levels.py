@@ -4,7 +4,9 @@ A backend may take that leave or not, and is right either way. The reference nev
 """
 
 from collections import Counter
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -54,13 +56,25 @@ def may_round_activations(model: ir.Model) -> bool:
 
 
 def settings_that_round(model: ir.Model) -> str:
-    """Return words for the settings that `at_full_accuracy` changes, or '' if there are none."""
-    found = Counter((_level_of(node), node.op_type) for node in _nodes_of(model) if _level_of(node))
+    """Return words for the settings that let a kernel round, or '' if there are none."""
+    rounding = filter(_format_of, _nodes_of(model))
+    found = Counter((_setting_of(node), node.op_type, _format_of(node)) for node in rounding)
     return "; and ".join(
-        f"{_LEVEL}={level} on {count(times, f'{op} node')}, which lets a kernel round its activations to "
-        f"{_FORMATS[level]}"
-        for (level, op), times in found.items()
+        f"{setting} on {count(times, f'{op} node')}, which lets a kernel round its activations to {kind}"
+        for (setting, op, kind), times in found.items()
     )
+
+
+def _setting_of(node: ir.Node) -> str:
+    name = _LEVEL if _level_of(node) else "expert_weight_bits"
+    return f"{name}={node.attributes.get_int(name)}"
+
+
+def with_unroundable_inputs(model: ir.Model, feeds: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return feeds whose activations are -1, 0 or 1, which any format holds; or None if none is fed."""
+    nodes = filter(_format_of, _nodes_of(model))
+    names = {name_of(node.inputs[0]) for node in nodes if node.inputs[0] is not None} & feeds.keys()
+    return {**feeds, **{name: np.sign(feeds[name]) for name in names}} if names else None
 
 
 def at_full_accuracy(model: ir.Model) -> ir.Model | None:

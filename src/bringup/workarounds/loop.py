@@ -7,6 +7,7 @@ from functools import partial
 from bringup.backends.abilities import FallsBack, Reports
 from bringup.comparison.compare import Side
 from bringup.comparison.delegation import left_to_host
+from bringup.comparison.latitude import loss_by_setting, possible_loss
 from bringup.comparison.outcomes import Comparison, Outcome, Summary
 from bringup.comparison.outputs import is_swamped
 from bringup.comparison.samples import Sample
@@ -14,6 +15,7 @@ from bringup.diagnosis.controls import calibrate
 from bringup.diagnosis.reproducer import Reproducers
 from bringup.diagnosis.result import Fault
 from bringup.errors import UndecidedError
+from bringup.graph.accuracy_levels import at_full_accuracy
 from bringup.graph.bodies import outermost
 from bringup.graph.walk import name_of, opset_of
 from bringup.output_folder import OutputFolder
@@ -28,7 +30,14 @@ from bringup.workarounds.folder import folder_of_round
 from bringup.workarounds.full_precision import at_full_precision
 from bringup.workarounds.proof import Prover
 from bringup.workarounds.result import Proof, Workload
-from bringup.workarounds.rewrites import USUAL_OPSET, Place, Workaround, to_inlined, to_opset
+from bringup.workarounds.rewrites import (
+    USUAL_OPSET,
+    Place,
+    Workaround,
+    to_full_accuracy,
+    to_inlined,
+    to_opset,
+)
 from bringup.workarounds.samples import ProofSamples
 from bringup.workarounds.state import RepairState
 from bringup.workarounds.summary import caveats, workload_of
@@ -180,6 +189,8 @@ class _RepairLoop:
         if metric and whole.score is not None and not metric.is_met(whole.score):
             if worst and worst.failure and (better := self._unless_drift(candidate, worst)):
                 return better
+            if better := self._applier.adopt(candidate, to_full_accuracy()):
+                return better
             raise StuckError(
                 f"No fault is left to repair, but rounding leaves {metric.name} at "
                 f"{whole.score:.6g}. Lower --at-least."
@@ -199,8 +210,17 @@ class _RepairLoop:
             return better
         is_users = outcome.sample in self._samples.own or outcome.sample.source == "given"
         if is_users and outcome.actual and is_swamped(outcome.case, outcome.actual):
-            raise StuckError(_SWAMPED, outcome)
+            # What the model itself lets a kernel lose hides nothing, since it can be run without that.
+            exact = self._at_full_accuracy(candidate, outcome)
+            if exact is None or is_swamped(exact.case, exact.actual):
+                raise StuckError(_SWAMPED, outcome)
         return None
+
+    def _at_full_accuracy(self, candidate: Candidate, outcome: Outcome) -> Outcome | None:
+        """Run a sample again with no `accuracy_level` that lets a kernel round, if the model has one."""
+        if (model := at_full_accuracy(candidate.model)) is None:
+            return None
+        return self._prover.compare(replace(candidate, model=model), [outcome.sample]).outcomes[0]
 
     def _modernised(self, candidate: Candidate, outcome: Outcome) -> Candidate | None:
         """An old opset tends to fail in many places, and one conversion is cheaper than finding them."""
@@ -219,6 +239,10 @@ class _RepairLoop:
         """Return a better candidate, or None if this one only drifts."""
         better = self._next(candidate, outcome)
         if better is None:
+            if self._only_drifting is None and outcome.actual:
+                case = replace(outcome.case, model=candidate.model)
+                cause = loss_by_setting(case, outcome.actual, self._prover.side_of(candidate).run)
+                self._state.notes.extend(filter(None, [cause or possible_loss(candidate.model)]))
             self._only_drifting = candidate
             return None
         if better.model is candidate.model and better.setup == candidate.setup:
@@ -232,6 +256,8 @@ class _RepairLoop:
         if candidate.changes and departure(candidate.model):
             return self._applier.retract(departure) or candidate
         may_be_precision = self._state.is_low_precision and bool(outcome.actual)
+        if may_be_precision and (exact := self._at_full_accuracy(candidate, outcome)):
+            may_be_precision = exact.failure is not None
         if may_be_precision and self._state.oracle.backend.can(Reports):  # A simulator has no faults to find.
             return self._more_precise(candidate, outcome)
         if self._goes_by_regions and not may_be_precision:

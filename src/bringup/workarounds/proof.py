@@ -80,7 +80,8 @@ class Prover:
         return replace(self.state.policy, tolerance=self.tolerance, stops_at_error=True)
 
     def is_drift(self, outcome: Outcome) -> bool:
-        return not is_fault(with_drift_excused(self._original, outcome, self._excusing_drift).failure)
+        policy = replace(self._excusing_drift, excuses_accuracy_levels=True)
+        return not is_fault(with_drift_excused(self._original, outcome, policy).failure)
 
     def departure(self, sample: Sample, model: ir.Model) -> str:
         """Say how a rewritten model, on the reference, differs from the original by more than rounding."""

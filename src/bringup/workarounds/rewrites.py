@@ -8,6 +8,7 @@ from functools import partial
 import onnx_ir as ir
 
 from bringup.errors import InputError, ModelError, UsageError
+from bringup.graph.accuracy_levels import at_full_accuracy
 from bringup.graph.bodies import with_bodies_edited
 from bringup.graph.flow import known_before_running, needed_for
 from bringup.graph.interface import fix_dims
@@ -90,11 +91,20 @@ def edited_anywhere(rewrite: Workaround, model: ir.Model, places: Sequence[Place
 
 
 def whole_rewrites(model: ir.Model) -> Iterator[Workaround]:
+    yield to_full_accuracy()
     if model.functions:
         yield to_inlined()
     for opset in _OPSETS:
         if opset > (opset_of(model) or opset):
             yield to_opset(opset)
+
+
+def to_full_accuracy() -> Workaround:
+    def edit(model: ir.Model, _: Sequence[Place]) -> Edited | None:
+        made = at_full_accuracy(model)
+        return None if made is None else (made, set(map(name_of, model.graph)))
+
+    return Workaround("accuracy-level-0", edit, whole=True)
 
 
 def to_inlined() -> Workaround:
