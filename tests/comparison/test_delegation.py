@@ -12,7 +12,7 @@ from bringup.comparison.compare import Side
 from bringup.comparison.delegation import left_to_host
 from bringup.comparison.runner import BackendRunner, TimeLimit
 from bringup.formats.registry import open_model
-from bringup.frame.wiring import artifact_backend, open_backend
+from bringup.frame.wiring import open_backend
 from bringup.workarounds.setup import Setup
 from bringup.workers.staging import ModelFiles
 from bringup.workers.workspace import Workspace
@@ -84,7 +84,8 @@ def test_any_node_is_enough_in_a_model_whose_only_product_is_of_constants():
 def test_an_artifact_is_judged_as_the_split_that_made_it(node, wanted, dims, tmp_path):
     spec = f"split:node:{node}=ort,host=reference"
     made = bringup.compile(graph.from_text(LAYERS), spec, tmp_path / "artifact", dims=dims)
-    assert_says(said_of(artifact_backend(made.path)), wanted)
+    result = bringup.check(graph.from_text(LAYERS), artifact=made.path, inputs=FEEDS)
+    assert result.verdict == ("undecided" if wanted else "pass") and wanted in " ".join(result.notes)
 
 
 def test_a_simulated_target_must_take_something():
