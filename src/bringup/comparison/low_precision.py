@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
@@ -10,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bringup.comparison.analysis import GraphAnalysis
-from bringup.comparison.recorded import RecordingError
+from bringup.comparison.recorded import RecordedValues, RecordingError, SubstitutedValues
 from bringup.comparison.recording import Recording, record
 from bringup.comparison.runner import BackendRunner
 from bringup.graph import float16
@@ -127,15 +126,10 @@ def record_without_overflow(reference: BackendRunner, graph: GraphAnalysis, feed
         return float16.rounded(emit, float16.saturated(emit, value))
 
     changes: Mapping[str, Change] = dict.fromkeys(graph.widened.halves - graph.widened.stored, held)
-    with suppress(RecordingError):
-        finite = record(
-            reference, GraphAnalysis(with_values_changed(graph.widened.model, changes)), feeds
-        ).values
-        values = {
-            name: finite[name].astype(value.dtype)
-            if isinstance(value, np.ndarray) and name in finite
-            else value
-            for name, value in plain.values.items()
-        }
-        return replace(plain, values=values)
-    return plain
+    assert isinstance(plain.values, RecordedValues)
+    plain.values.release()  # From here on, little more than its types is read.
+    try:
+        finite = record(reference, GraphAnalysis(with_values_changed(graph.widened.model, changes)), feeds)
+    except RecordingError:
+        return plain
+    return replace(plain, values=SubstitutedValues(plain.values, finite.values))

@@ -84,6 +84,12 @@ class RecordedValues(Mapping[str, Value]):
     def __len__(self) -> int:
         return len(self._kept.keys() | self._segment_of.keys())
 
+    def release(self) -> None:
+        """Give up the memory that only makes reading quick."""
+        with self._lock:
+            self._checkpoints.clear()
+            self._drop(0, least=0)
+
     def _note(self, values: Feeds) -> None:
         for name, value in values.items():
             if isinstance(value, np.ndarray):
@@ -124,8 +130,8 @@ class RecordedValues(Mapping[str, Value]):
         self._held[number] = dict(zip(map(name_of, missing), reply.results[0], strict=True))
         return self._held[number]
 
-    def _drop(self, most: int) -> None:
-        while len(self._held) > 1 and sum(map(size_in_bytes, self._held.values())) > most:
+    def _drop(self, most: int, least: int = 1) -> None:
+        while len(self._held) > least and sum(map(size_in_bytes, self._held.values())) > most:
             for name, value in self._held.popitem(last=False)[1].items():
                 if name in self._drawn or size_in_bytes({name: value}) <= _SMALL_BYTES:
                     self._kept[name] = copy.deepcopy(value)
@@ -149,6 +155,29 @@ class RecordedValues(Mapping[str, Value]):
             }
         if not number % self._stride and size <= _CHECKPOINT_BYTES:
             self._checkpoints[number] = {name: copy.deepcopy(self[name]) for name in crossing}
+
+
+class SubstitutedValues(Mapping[str, Value]):
+    """A recording in which arrays give way, as each is read, to their namesakes from another run."""
+
+    def __init__(self, own: RecordedValues, substitutes: Mapping[str, Value]) -> None:
+        self.types = own.types
+        self._own = own
+        self._substitutes = substitutes
+
+    def __getitem__(self, name: str) -> Value:
+        if name in self.types and name in self._substitutes:
+            return self._substitutes[name].astype(self.types[name].dtype)
+        return self._own[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._own
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._own)
+
+    def __len__(self) -> int:
+        return len(self._own)
 
 
 def _room_on_disk(reference: BackendRunner, largest_segment: int) -> int:

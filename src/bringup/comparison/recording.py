@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bringup.comparison.analysis import GraphAnalysis
-from bringup.comparison.recorded import RecordedValues, RecordingError, part_of
+from bringup.comparison.recorded import RecordedValues, RecordingError, SubstitutedValues, part_of
 from bringup.comparison.runner import BackendRunner
 from bringup.graph.costs import multiply_adds
 from bringup.graph.operators import Trait, has_trait
@@ -36,7 +36,7 @@ class Recording:
     @cached_property
     def types(self) -> Mapping[str, ArrayType]:
         """Those of the values that are arrays."""
-        if isinstance(self.values, RecordedValues):
+        if isinstance(self.values, RecordedValues | SubstitutedValues):
             return self.values.types
         return {name: type_of(value) for name, value in self.values.items() if isinstance(value, np.ndarray)}
 

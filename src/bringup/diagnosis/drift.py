@@ -1,23 +1,25 @@
 """Drift: errors that no node makes on its own, and that grow on the way through a model."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from bringup.comparison.outputs import differences_in, failure_in, largest_error
+from bringup.diagnosis.exposed import exposed_stretches, fed_with, in_stretches
 from bringup.diagnosis.prober import CutProber
 from bringup.diagnosis.result import Drift, DriftStep
 from bringup.graph.walk import name_of
 from bringup.search.failure import Failure, is_fault
 from bringup.search.minimise import shortest_prefix
 from bringup.search.program import Nodes
-from bringup.values.arrays import Array, widen
+from bringup.values.arrays import Array, Feeds, widen
 from bringup.values.case import Case
 from bringup.values.compare import Tolerance, agree
 
 _STEPS_SHOWN = 7
 _CURVE_POINTS = 200
+_WEIGHED_BYTES = 16 << 20  # Up to 16 noisy runs of these are held at once.
 
 
 @dataclass(frozen=True)
@@ -35,17 +37,31 @@ def only_accumulates(prober: CutProber, nodes: Nodes) -> bool:
     oracle = prober.oracle
     if program.graph.has_effects:  # A value that is written to again is not what its readers got.
         return False
-    closed = program.cut([nodes])
-    actual = oracle.outputs(program.cut([nodes], exposed=True))
-    if actual is None:
-        return False
-    at_the_ends = {name: actual[name] for name in closed.expected}
-    if failure_in(differences_in(closed, at_the_ends, oracle.settings.tolerance)) is None:
-        return False
-    apart = program.cut([frozenset([node]) for node in sorted(nodes)], exposed=True)
-    feeds = {name: actual.get(source, apart.feeds[name]) for name, source in apart.sources.items()}
-    answered = oracle.reference.answered(replace(apart, feeds=feeds))
-    return answered is not None and not is_fault(oracle.using(tolerance=Tolerance()).weigh(answered, actual))
+    ends = set(program.cut([nodes]).expected)
+    goes_wrong = False
+    for stretch in exposed_stretches(prober, nodes):
+        if stretch.actual is None:
+            return False
+        at_the_ends = {name: stretch.actual[name] for name in stretch.case.expected if name in ends}
+        goes_wrong |= bool(failure_in(differences_in(stretch.case, at_the_ends, oracle.settings.tolerance)))
+        is_last = max(nodes) in stretch.nodes
+        if (is_last and not goes_wrong) or not _is_each_right(prober, stretch.nodes, stretch.actual):
+            return False
+    return goes_wrong
+
+
+def _is_each_right(prober: CutProber, nodes: Nodes, actual: Feeds) -> bool:
+    oracle = prober.oracle.using(tolerance=Tolerance())
+    for part in in_stretches(prober.program, nodes, _WEIGHED_BYTES):
+        apart = prober.program.cut([frozenset([node]) for node in sorted(part)], exposed=True)
+        answered = oracle.reference.answered(fed_with(apart, actual))
+        if answered is None:
+            return False
+        if is_fault(
+            oracle.weigh(answered, {name: actual[name] for name in answered.expected if name in actual})
+        ):
+            return False
+    return True
 
 
 def lose_sign_of_zero(prober: CutProber, nodes: Nodes) -> Nodes:
@@ -86,10 +102,13 @@ def trace(prober: CutProber, nodes: Nodes, failure: Failure) -> Drift:
     """Find where the backend's values leave the tolerance, and how the error grows."""
     program = prober.program
     order = sorted(nodes)
-    errors = _errors(prober, program.cut([nodes], exposed=True))
+    errors: dict[int, _Error] = {}
+    for stretch in exposed_stretches(prober, nodes):
+        errors |= _errors(prober, stretch.case, stretch.actual)
 
     def is_outside(length: int) -> bool:
-        found = _errors(prober, program.cut([frozenset(order[:length])]))
+        case = program.cut([frozenset(order[:length])])
+        found = _errors(prober, case, prober.oracle.outputs(case))
         errors.update(found)
         return any(error.is_outside for error in found.values())
 
@@ -123,11 +142,13 @@ def _curve(errors: dict[int, _Error], length: int) -> tuple[tuple[float, float],
     return tuple(largest.items())
 
 
-def _errors(prober: CutProber, case: Case) -> dict[int, _Error]:
+def _errors(prober: CutProber, case: Case, outputs: Feeds | None) -> dict[int, _Error]:
     """Return the backend's error at the writer of each of a case's outputs."""
     errors: dict[int, _Error] = {}
-    for name, actual in (prober.oracle.outputs(case) or {}).items():
-        expected = case.expected[name]
+    if outputs is None:
+        return errors
+    for name, expected in case.expected.items():
+        actual = outputs[name]
         node = prober.program.writer(name)
         if node is None or (largest := largest_error(actual, expected)) is None:
             continue

@@ -10,7 +10,6 @@ from typing import Any
 from bringup.backends.abilities import stages_of
 from bringup.comparison.oracle import Oracle, ProbeSettings
 from bringup.diagnosis.program import GraphProgram
-from bringup.graph.walk import name_of
 from bringup.search.failure import Failure
 from bringup.search.program import Nodes
 from bringup.workers.messages import COMPILE
@@ -79,15 +78,13 @@ class CutProber:
 
     def _batches(self, groups: Sequence[Nodes]) -> Iterator[list[Nodes]]:
         """A large screen is halved so that two workers can share it. One does the same, for equal results."""
-        types = self.program.recording.types
         most = min(_SCREEN_NODES, max(_SCREEN_NODES // 10, (sum(map(len, groups)) + 1) // 2))
         batch: list[Nodes] = []
         nodes = size = 0
         for group in groups:
             batch.append(group)
             nodes += len(group)
-            written = [name_of(value) for node in group for value in self.program.writes(node)]
-            size += sum(types[name].nbytes for name in written if name in types)
+            size += sum(map(self.program.bytes_written, group))
             if nodes >= most or size >= _SCREEN_BYTES:
                 yield batch
                 batch = []

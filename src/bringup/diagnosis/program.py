@@ -52,6 +52,10 @@ class GraphProgram:
     def writes(self, node: int) -> list[ir.Value]:
         return [value for inner in self.units[node] for value in writes(inner)]
 
+    def bytes_written(self, node: int) -> int:
+        types = self.recording.types
+        return sum(types[name].nbytes for name in map(name_of, self.writes(node)) if name in types)
+
     def operator(self, node: int) -> str:
         return "+".join(inner.op_type for inner in self.units[node])
 
