@@ -6,10 +6,12 @@ import json
 import numpy as np
 import pytest
 
+import bringup
 from bringup import InputError
 from bringup.values import npz
 from bringup.values.given import input_data, iter_inputs, open_inputs
 from bringup.values.repeatable import RepeatableSamples
+from tests.support.models import chain
 from tests.values.test_data_sets import ONE, TWO, read, write
 from tests.values.test_inputs import model_taking
 
@@ -193,3 +195,12 @@ def test_a_function_that_does_not_start_again_is_refused(second):
     assert len(list(samples)) == len(list(samples)) == 3
     with pytest.raises(InputError, match="must start again"):
         list(samples)
+
+
+def test_a_job_sees_that_a_reader_is_spent_and_reports_the_notes_of_late_samples():
+    model = chain("Neg", shape=(2,))
+    samples = [{"v0": np.full(2, number, np.float32)} for number in range(20)]
+    reader = iter(samples)
+    with pytest.raises(InputError, match="must start again"):
+        bringup.check(model, inputs=lambda: (sample for sample in reader))
+    assert "'other' was taken" in str(bringup.check(model, inputs=[*samples, {"other": np.ones(2)}]).notes)

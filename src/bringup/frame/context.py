@@ -37,6 +37,7 @@ from bringup.values.decoders import carry_of, first_step, implied_inputs, with_r
 from bringup.values.fit import InputSet
 from bringup.values.given import SIZES_UNUSED, input_files, iter_inputs
 from bringup.values.metrics import open_metric
+from bringup.values.repeatable import RepeatableSamples
 from bringup.workers.pool import Pool
 from bringup.workers.staging import ModelFiles
 from bringup.workers.system import room_for_jobs
@@ -50,6 +51,7 @@ _PROMPT_SKIPPED = (
     "The sizes are fixed, so the cache is padded to its final length. Step 0, the prompt, has other sizes, "
     "and did not run on the backend. To check it, leave --steps out."
 )
+_MOST_NOTES = 32  # Each of a million samples may have a note of its own.
 _MOST_JOBS = 16  # A search never has more probes to make at once.
 
 
@@ -71,7 +73,8 @@ class JobContext:
         self.metric = open_metric(settings.metric, settings.at_least)
         self.judged = _judged(settings, opened.model)
         self._carry = carry_of(opened.model, settings.feed) if settings.steps else None
-        self._given = take_batch(pending := self._inputs(), HELD_SAMPLES)
+        self._all_given = RepeatableSamples(self._inputs)
+        self._given = take_batch(pending := iter(self._all_given), HELD_SAMPLES)
         self._has_more = next(pending, None) is not None
         original = opened.original
         if original and not (original.is_own_conversion or self._given or settings.dims or settings.shapes):
@@ -213,7 +216,10 @@ class JobContext:
         )
 
     def _later_given(self) -> Iterator[list[Sample]]:
-        return self.source.in_batches(itertools.islice(self._inputs(), len(self._given), None))
+        for batch in self.source.in_batches(itertools.islice(self._all_given, len(self._given), None)):
+            notes = dict.fromkeys(note for sample in batch for note in sample.notes if note not in self.notes)
+            self.notes += list(notes)[: max(0, _MOST_NOTES - len(self.notes))]
+            yield batch
 
     @property
     def _rounding(self) -> float:
