@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
 
 import bringup
+from bringup.comparison import step_pairs, steps
 from tests.support import lanes
 from tests.support.command import ROOT
 from tests.support.command import bringup as command
@@ -136,3 +138,41 @@ def test_one_output_feeds_two_inputs_and_two_outputs_do_not_feed_one():
     assert (outputs["n"].item(), outputs["y"].item()) == (3, 3)
     with pytest.raises(bringup.UsageError, match="'s' is given both 'n' and 'y'"):
         bringup.run(model, steps=3, feed={"n": "s", "y": "s"})
+
+
+@pytest.mark.parametrize("backend", ["ort", lanes.softmax_past_20, lanes.concat_decays])
+def test_steps_in_short_stretches_give_the_same_result(monkeypatch, backend):
+    whole = bringup.check(DECODER, backend, inputs=PROMPT, steps=25)
+    monkeypatch.setattr(step_pairs, "_STRETCH_BYTES", 300)
+    in_stretches = bringup.check(DECODER, backend, inputs=PROMPT, steps=25)
+    assert (in_stretches.verdict, in_stretches.samples) == (whole.verdict, whole.samples)
+
+
+def test_one_compile_serves_every_stretch(monkeypatch):
+    class Wears(bringup.Backend):
+        name = "wears"
+
+        def compile(self, path):
+            runs = iter(range(1000))
+            return lambda feeds: [np.tanh(feeds["x"] + feeds["h"]) + np.float32(next(runs) == 30)]
+
+    monkeypatch.setattr(step_pairs, "_STRETCH_BYTES", 16)
+    assert bringup.check(RECURRENT, Wears(), steps=40, feed={"next": "h"}, samples=1).verdict == "fail"
+
+
+def test_the_outputs_of_past_steps_are_not_held(monkeypatch):
+    model = text_model(
+        "g (float[1,8] x, float[n,8] h) => (float[m,8] next) { next = Concat<axis = 0>(h, x) }"
+    )
+    seen, alive = [], []
+    judge = steps.compare_outputs
+
+    def watching(expected, sample, actual, policy):
+        seen.append(weakref.ref(actual["next"]))
+        alive.append(sum(one() is not None for one in seen))
+        return judge(expected, sample, actual, policy)
+
+    monkeypatch.setattr(steps, "compare_outputs", watching)
+    monkeypatch.setattr(step_pairs, "_STRETCH_BYTES", 100)
+    result = bringup.check(model, inputs={"x": np.ones((1, 8))}, steps=50, feed={"next": "h"})
+    assert (result.verdict, len(seen)) == ("pass", 50) and max(alive) < 6

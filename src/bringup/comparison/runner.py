@@ -27,6 +27,7 @@ from bringup.workers.clock import AdjustableTimeout
 from bringup.workers.messages import OUT_OF_MEMORY, Call, Reply, Request, Run, RunFailure
 from bringup.workers.pool import Pool
 from bringup.workers.staging import ModelFiles
+from bringup.workers.steps import StepPlan
 from bringup.workers.threads import in_background
 from bringup.workers.timing import Repeats
 from bringup.workers.workspace import Workspace
@@ -143,6 +144,17 @@ class BackendRunner:
                 yield
             finally:
                 self._kept.pop(key, None)
+            self.pool.tell_idle(Run(path, [], forget=True))
+
+    @contextmanager
+    def stepping(
+        self, model: ir.Model, feeds: Feeds, steps: int, options: RunOptions
+    ) -> Iterator[Callable[[Feeds, StepPlan], Reply]]:
+        """Give a function that runs some of this many steps from `feeds`, all on one compile."""
+        seconds = self._limit(model, [feeds] * steps, options)
+        with self._files.temporary(model) as path:
+            request = Run(path, [], options.variant, keep=True)
+            yield lambda start, plan: self._send(replace(request, feeds=[start], steps=plan), seconds)
             self.pool.tell_idle(Run(path, [], forget=True))
 
     def outputs(self, model: ir.Model, feeds: Feeds, options: RunOptions = PLAIN) -> dict[str, Value] | None:

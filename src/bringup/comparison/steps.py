@@ -1,24 +1,38 @@
 """Comparing two sides over the steps of a model that carries state. Each keeps its own."""
 
 import itertools
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Self
 
 from bringup.comparison.compare import Policy, Side, compare, compare_outputs
-from bringup.comparison.outcomes import Comparison, Outcome
+from bringup.comparison.outcomes import Comparison, Outcome, Summary
 from bringup.comparison.samples import Sample, SampleSource
-from bringup.errors import InputError
+from bringup.comparison.step_pairs import StepPair, Stop, step_pairs
 from bringup.search.failure import Failure, is_fault
 from bringup.search.minimise import shortest_prefix
-from bringup.text import shorten
-from bringup.values.arrays import Feeds, flatten, largest_finite
+from bringup.values.arrays import flatten, largest_finite
 from bringup.values.carry import Carry
 from bringup.values.case import Case
 from bringup.values.fit import InputSet
-from bringup.workers import calls
-from bringup.workers.steps import StepPlan, StepsRun
 
 _BATCH = 4  # Steps that are tried alone at a time.
+
+
+@dataclass(frozen=True)
+class _Judged:
+    """What is kept of every step. It holds no tensor."""
+
+    summary: Summary
+    is_bad: bool
+    error: float
+    outputs: int  # How many were compared.
+
+    @classmethod
+    def of(cls, outcome: Outcome, pair: StepPair) -> Self:
+        summary = replace(outcome.summary, result=replace(outcome.summary.result, shapes=pair.shapes))
+        return cls(summary, is_fault(outcome.failure), _relative_error(outcome), len(pair.actual))
 
 
 @dataclass(frozen=True)
@@ -37,19 +51,18 @@ class Steps:
         """
         start = first.step or 0
         count = self.count - start
-        truth = self._run(expected, first, StepPlan(self.carry, count))
-        if truth.error:
-            raise InputError(
-                f"The reference stops at step {start + len(truth.outputs)} from {first.label}: "
-                f"{shorten(truth.error, 400)} Check --feed, or give fewer --steps."
-            )
-        run = self._run(actual, first, StepPlan(self.carry, count, truth.tokens))
-        judged = [self._judged(actual, first, truth, run, step, policy) for step in range(len(run.outputs))]
-        bad = next((step for step, outcome in enumerate(judged) if is_fault(outcome.failure)), len(judged))
-        summaries = [
-            replace(one.summary, result=replace(one.summary.result, shapes=shapes))
-            for one, shapes in zip(judged, truth.shapes, strict=False)
-        ]
+        judged: list[_Judged] = []
+        outcome: Outcome | None = None  # Of the first bad step. The tensors of no other are kept.
+        stop: Stop | None = None
+        for step, pair in enumerate(step_pairs(expected, actual, first, self.carry, count)):
+            if isinstance(pair, Stop):
+                stop = pair
+                continue
+            one = _outcome_of(pair, actual, first, step, policy)
+            judged.append(_Judged.of(one, pair))
+            outcome = outcome or (one if is_fault(one.failure) else None)
+        bad = next((step for step, one in enumerate(judged) if one.is_bad), len(judged))
+        summaries = [one.summary for one in judged]
 
         def with_outcome(outcome: Outcome, at: int) -> Comparison:
             others = summaries[1:at] if stops else [*summaries[1:at], *summaries[at + 1 :]]
@@ -57,20 +70,24 @@ class Steps:
 
         if bad == count:
             return Comparison((), metric=policy.metric, later=tuple(summaries[1:]), asked=count - 1)
-        if alone := self._first_wrong_alone(expected, actual, first, bad and start + bad, policy):
+        last = bad and start + bad if outcome or (stop and stop.is_at_next_step) else 0
+        if alone := self._first_wrong_alone(expected, actual, first, last, policy):
             return with_outcome(alone, (alone.sample.step or 0) - start)
-        if 0 < bad < len(judged) and len(run.outputs[bad]) > len(run.outputs[bad - 1]):
-            bad = self._first_with_bad_state(expected, actual, first, judged, policy)
-        if bad < len(judged):
-            outcome = judged[bad]
-            errors = (*[0.0] * start, *map(_relative_error, judged))
+        if outcome and bad and judged[bad].outputs > judged[bad - 1].outputs:
+            outcome = self._first_with_bad_state(expected, actual, first, judged, policy) or outcome
+            bad = (outcome.sample.step or 0) - start
+        if outcome:
+            errors = (*[0.0] * start, *(one.error for one in judged))
             assert outcome.failure is not None
             said = f"The error passes the tolerance at step {start + bad}, though each step is right alone."
             failure = replace(outcome.failure, message=f"{said} {outcome.failure.message}")
             outcome = replace(outcome, failure=failure, built_up=errors)
         else:
+            assert stop is not None
             sample = replace(first, label=_label(first, start + bad), step=start + bad)
-            outcome = Outcome(sample, sample.case, Failure("runtime-error", f"On its own state: {run.error}"))
+            outcome = Outcome(
+                sample, sample.case, Failure("runtime-error", f"On its own state: {stop.error}")
+            )
         return with_outcome(outcome, bad)
 
     def samples(self, first: Sample) -> Iterator[Sample]:
@@ -89,42 +106,27 @@ class Steps:
         while batch := list(itertools.islice(pending, _BATCH)):
             yield batch
 
-    def _run(self, side: Side, first: Sample, plan: StepPlan) -> StepsRun:
-        feeds = first.case.feeds
-        reply = side.runner.ask(
-            calls.run_steps, side.graph.model, feeds, plan, options=side.options, feeds=[feeds] * plan.steps
-        )
-        return StepsRun(error=reply.failure.message) if reply.failure else reply.results[0]
-
-    def _judged(
-        self, actual: Side, first: Sample, truth: StepsRun, run: StepsRun, step: int, policy: Policy
-    ) -> Outcome:
-        """Only the first step's inputs are at hand, which is enough to judge outputs without noise."""
-        shared = [name for name in truth.outputs[step] if name in run.outputs[step]]
-        wanted: Feeds = {name: truth.outputs[step][name] for name in shared}
-        case = Case(
-            actual.graph.model, first.case.feeds, dict(wanted), first.case.unchecked.intersection(shared)
-        )
-        number = (first.step or 0) + step
-        sample = Sample(_label(first, number), case, first.source, step=number)
-        return compare_outputs(None, sample, {name: run.outputs[step][name] for name in shared}, policy)
-
     def _first_with_bad_state(
-        self, expected: Side, actual: Side, first: Sample, judged: list[Outcome], policy: Policy
-    ) -> int:
+        self, expected: Side, actual: Side, first: Sample, judged: list[_Judged], policy: Policy
+    ) -> Outcome | None:
         """A large state comes back only from a run's last step, so shorter runs are made to see it earlier.
 
         Their last steps replace those in `judged`.
         """
+        earliest: Outcome | None = None
 
         def ends_badly(length: int) -> bool:
-            truth = self._run(expected, first, StepPlan(self.carry, length))
-            run = self._run(actual, first, StepPlan(self.carry, length, truth.tokens))
-            if len(run.outputs) == len(truth.outputs) == length:
-                judged[length - 1] = self._judged(actual, first, truth, run, length - 1, policy)
-            return is_fault(judged[length - 1].failure)
+            nonlocal earliest
+            (pair,) = deque(step_pairs(expected, actual, first, self.carry, length), maxlen=1)
+            if isinstance(pair, StepPair):
+                outcome = _outcome_of(pair, actual, first, length - 1, policy)
+                judged[length - 1] = _Judged.of(outcome, pair)
+                # After a bad run, the search tries only shorter ones.
+                earliest = outcome if is_fault(outcome.failure) else earliest
+            return judged[length - 1].is_bad
 
-        return shortest_prefix(len(judged), ends_badly) - 1
+        shortest_prefix(len(judged), ends_badly)
+        return earliest
 
     def _first_wrong_alone(
         self, expected: Side, actual: Side, first: Sample, last: int, policy: Policy
@@ -141,6 +143,15 @@ class Steps:
                 if last and (batch[-1].step or 0) >= last:
                     break
         return None
+
+
+def _outcome_of(pair: StepPair, actual: Side, first: Sample, step: int, policy: Policy) -> Outcome:
+    """Only the first step's inputs are at hand, which is enough to judge outputs without noise."""
+    unchecked = first.case.unchecked.intersection(pair.expected)
+    case = Case(actual.graph.model, first.case.feeds, dict(pair.expected), unchecked)
+    number = (first.step or 0) + step
+    sample = Sample(_label(first, number), case, first.source, step=number)
+    return compare_outputs(None, sample, dict(pair.actual), policy)
 
 
 def _label(first: Sample, step: int) -> str:

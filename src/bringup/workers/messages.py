@@ -16,6 +16,7 @@ from bringup.backends.base import Backend
 from bringup.errors import Kind, RunError
 from bringup.results.timing import Timing
 from bringup.text import printable, shorten
+from bringup.workers.steps import StepPlan
 from bringup.workers.timing import Repeats
 
 _PIPE_BYTES = 1 << 20
@@ -38,6 +39,7 @@ class Run:
     reuse: bool = False  # If the last request had this too, and an equal model, do not compile it again.
     again: bool = False  # If runs are quick, run other inputs, and then the last feeds once more.
     repeats: Repeats | None = None  # How to time further runs of the last feeds.
+    steps: StepPlan | None = None  # Run these from the only feeds. The one result is then a StepsRun.
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ from bringup.workers.messages import (
     receive,
     send,
 )
+from bringup.workers.steps import steps_on
 from bringup.workers.timing import time_runs
 
 _MAX_KEPT = 16
@@ -117,6 +118,8 @@ def _run(backend: Backend, request: Run, kept: dict[Path | bytes, Runner]) -> Re
         if len(kept) > _MAX_KEPT:
             del kept[next(iter(kept))]
     compile_seconds = time.perf_counter() - start
+    if request.steps:
+        return Reply([steps_on(runner, request.feeds[0], request.steps)])
     run_seconds = None
     results = list[Any]()
     # A backend may write to its inputs, and may reuse its output buffers in the next run.
