@@ -185,3 +185,16 @@ def test_a_scatter_is_unspecified_only_if_it_writes_a_place_twice(backend, indic
     feeds = {"x": np.arange(1, 17, dtype=np.float32), "i": np.array(indices), "u": np.float32([3, 4, 5])}
     (fault,) = bringup.diagnose(model, backend, tmp_path, inputs=feeds).faults
     assert bool(fault.unspecified) == is_open
+
+
+@pytest.mark.parametrize(("rows", "is_open"), [([1, 0], True), ([1, 1], False)])
+def test_selected_boxes_are_unspecified_only_in_their_order(rows, is_open, tmp_path):
+    def change(node):
+        return followed_by(node, "Gather", np.array(rows)) if node.op_type == "NonMaxSuppression" else [node]
+
+    model = text_model("""g (float[1,1,2] scores) => (int64[2,3] y)
+        <float[1,2,4] boxes = {0,0,1,1, 5,5,6,6}, int64[1] most = {2}> {
+        y = NonMaxSuppression(boxes, scores, most) }""")
+    feeds = {"scores": np.float32([[[1, 2]]])}
+    (fault,) = bringup.diagnose(model, edited(change), tmp_path, inputs=feeds).faults
+    assert ("order of the boxes" in fault.unspecified) == is_open

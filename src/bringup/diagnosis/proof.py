@@ -87,7 +87,7 @@ def _reproduced(
         if oracle.backend.can(HasOwnForm):
             draft.add(oracle.call(calls.own_form, draft.case, failure) or {})
         opinions = asking.result()
-        unspecified = left_open(oracle, case)
+        unspecified = left_open(oracle, case, failure)
         disputed = any(opinion.sides_with == "backend" for opinion in opinions)
         remarks = (
             blame.sentence,

@@ -14,11 +14,12 @@ from bringup.graph.external import in_memory
 from bringup.graph.operators import Trait, has_trait
 from bringup.graph.unsorted import is_unsorted
 from bringup.graph.walk import constant_of, name_of, nested_nodes
+from bringup.search.failure import Failure
 from bringup.values.arrays import Array, flatten, is_float, largest_finite, limits_of, widen
 from bringup.values.case import Case
 
 
-def left_open(oracle: Oracle, case: Case) -> str:
+def left_open(oracle: Oracle, case: Case, failure: Failure) -> str:
     """Return what the specification leaves open that this case depends on, or nothing."""
     inputs, outputs = (list(flatten(values).values()) for values in (case.feeds, case.expected))
     floats = [a for a in inputs if is_float(a.dtype)]
@@ -39,13 +40,7 @@ def left_open(oracle: Oracle, case: Case) -> str:
         return "a division of integers by zero"
     if has(Trait.OVERFLOWS) and overflows(oracle.reference, GraphAnalysis(case.model), case.feeds):
         return "integers that overflow"
-    if "NonMaxSuppression" in ops and _differ_only_in_order(oracle, case):
-        return "the order of the boxes that NonMaxSuppression selects"
-    if any(
-        is_unsorted(inner) for node in case.model.graph for inner in nested_nodes([node]) if inner is not node
-    ):
-        return "the order of an unsorted TopK, which cannot be seen inside a body"
-    if reason := left_open_by_operands(oracle, case):
+    if failure.is_silent and (reason := _left_to_choose(oracle, case)):  # No choice excuses an error.
         return reason
     is_compound = any(not has_trait(op, Trait.EXACT) and not has_trait(op, Trait.ROUNDS_ONCE) for op in ops)
     if is_compound and any(map(_may_overflow, floats)):
@@ -53,10 +48,21 @@ def left_open(oracle: Oracle, case: Case) -> str:
     return ""
 
 
+def _left_to_choose(oracle: Oracle, case: Case) -> str:
+    graph = case.model.graph
+    if any(node.op_type == "NonMaxSuppression" for node in graph) and _differ_only_in_order(oracle, case):
+        return "the order of the boxes that NonMaxSuppression selects"
+    if any(is_unsorted(node) for node in nested_nodes(graph) if node.graph is not graph):
+        return "the order of an unsorted TopK, which cannot be seen inside a body"
+    return left_open_by_operands(oracle, case)
+
+
 def _differ_only_in_order(oracle: Oracle, case: Case) -> bool:
     actual = flatten(oracle.outputs(case) or {})
     return all(
-        name in actual and array.ndim == 2 and sorted(array.tolist()) == sorted(actual[name].tolist())
+        name in actual
+        and array.ndim == actual[name].ndim == 2
+        and sorted(array.tolist()) == sorted(actual[name].tolist())
         for name, array in flatten(case.checked).items()
     )
 

@@ -76,7 +76,7 @@ class OnnxCaseRunner:
 
     def confidence(self, case: FuzzCase, failure: Failure) -> Confidence | None:
         oracle = self._oracle(case)
-        if left_open(oracle, case.content.case):
+        if left_open(oracle, case.content.case, failure):
             return None
         sides = {opinion.sides_with for opinion in second_opinions(oracle, case.content.case, failure)}
         if sides & {"backend", "neither"}:
