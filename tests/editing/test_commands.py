@@ -37,6 +37,15 @@ def test_inspect(command):
     assert "Did you mean 'tanh'" in command("inspect m.onnx --node tnah", 2)
 
 
+@pytest.mark.parametrize("choice", ["--to b", "--from b", "--first 2", "--after 2", "--node relu"])
+def test_a_part_that_ends_at_an_unknown_rank_is_valid(command, choice):
+    text = """g (float[N,1,6] x) => (float[N,6] y) <int64[2] sizes = {-1, 6}>
+        { a = Squeeze(x) [relu] b = Relu(a) y = Reshape(b, sizes) }"""
+    graph.save(graph.from_text(text), "squeezes.onnx")
+    assert "rank of a run" in " ".join(command(f"extract squeezes.onnx {choice} -o part.onnx").split())
+    onnx.checker.check_model("part.onnx", full_check=True)
+
+
 def test_several_models_stand_side_by_side_within_80_columns(command):
     command("extract m.onnx --first 1 -o head.onnx")
     rows = [line.split() for line in command("inspect m.onnx head.onnx").splitlines()]

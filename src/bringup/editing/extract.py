@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from bringup.editing.options import EXTERNAL_DATA, MODEL_OUTPUT
@@ -52,6 +53,7 @@ def extract(
         )
     opened = frame.open_model(model)
     from bringup import graph
+    from bringup.comparison.boundary_types import state_boundary_types
     from bringup.editing.saving import write_model
     from bringup.frame.model_files import ModelFile
     from bringup.graph.bodies import level_with
@@ -68,4 +70,5 @@ def extract(
         part = graph.extract_nodes(whole, [*select_nodes(whole, listed(nodes)), *inside])
     else:
         part = graph.extract(whole, from_values, to_values or None)
-    return write_model(opened, part, file, external_data)
+    notes = (*opened.notes, *state_boundary_types(whole, part))
+    return write_model(replace(opened, notes=notes), part, file, external_data)
