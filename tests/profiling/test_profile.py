@@ -55,6 +55,65 @@ def test_of_equal_nodes_the_slow_one_is_first_and_its_reproducer_shows_it(tmp_pa
     assert (done.returncode, done.stdout[:17]) == (1, b"The backend takes"), done.stderr
 
 
+class CostlyCalls(SlowOn):
+    """As over a slow link: each call waits, and so does each array and each byte that it moves."""
+
+    def compile(self, path):
+        run = super().compile(path)
+
+        def call(feeds):
+            outputs = run(feeds)
+            time.sleep(0.02 + sum(0.01 + 1e-7 * array.nbytes for array in (*feeds.values(), *outputs)))
+            return outputs
+
+        return call
+
+
+WIDENS = """g (float[8] x) => (float y) <int64[1] times = {20000}> {
+    [a] p = Sin(x) [b] q = Sum(p, x, p) [c] r = Tile(q, times) [d] s = Neg(r)
+    [e] y = ReduceMax<keepdims = 0>(s) }"""
+
+
+def test_no_node_is_charged_with_the_cost_of_a_call(tmp_path):
+    result = bringup.profile(text_model(WIDENS), CostlyCalls(), tmp_path)
+    assert result.slowest is None and not list(tmp_path.glob("slow-*"))
+    assert len(result.layers) == 5 and result.call_seconds
+
+
+def test_a_slow_node_is_found_behind_costly_calls_and_its_script_passes_once_it_is_not(tmp_path):
+    slowest = bringup.profile(text_model(WIDENS), CostlyCalls("a"), tmp_path).slowest
+    assert slowest.nodes == ("a",)
+    script = [sys.executable, slowest.reproducer / "repro.py"]
+    assert subprocess.run(script, cwd=ROOT, env={"PYTHONPATH": str(ROOT)}).returncode == 1
+    model = onnx.load(slowest.reproducer / "model.onnx")
+    model.graph.node[0].name = "quick"
+    onnx.save(model, slowest.reproducer / "model.onnx")
+    assert subprocess.run(script, cwd=ROOT, env={"PYTHONPATH": str(ROOT)}).returncode == 0
+
+
+def test_an_operator_that_times_a_call_may_be_the_slow_one(tmp_path):
+    assert bringup.profile(chain("Sin", "Relu"), SlowOn("Relu"), tmp_path).slowest.nodes == ("relu1",)
+
+
+@pytest.mark.parametrize("backend", ["ort", "ort:level=none"])
+def test_the_unnamed_kernels_of_an_expanded_function_are_one_layer(tmp_path, backend):
+    model = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["" : 21, "own" : 1]>
+        g (float[1,4,8,8] x, bool c) => (float[1,4,8,8] y) <float[4] k = {1, 2, 3, 4}> {
+            [swish] a = HardSwish(x) [mish] b = Mish(a) [norm] d = GroupNormalization<num_groups = 2>(b, k, k)
+            [if] e = If(c) <
+                then_branch = t () => (float[1,4,8,8] p) { p = Softplus(d) },
+                else_branch = u () => (float[1,4,8,8] q) { q = Softplus(d) }>
+            [call] f = own.F(e) [relu] y = Relu(f) }
+        <domain: "own", opset_import: ["" : 21]> F (i) => (o) { t = Sin(i) [cos] u = Cos(t) o = Mish(u) }"""
+    )
+    layers = bringup.profile(model, backend, tmp_path).layers
+    kernels = {layer.nodes: layer.kernel for layer in layers}
+    assert sorted(kernels) == sorted((node.name,) for node in model.graph.node)
+    assert kernels["mish",] == "Softplus+Tanh+Mul" and kernels["call",] == "Sin+Cos+Softplus+Tanh+Mul"
+    assert all(layer.reference_seconds is not None for layer in layers)
+
+
 def test_a_rule_that_is_faster_is_found_and_its_command_works(tmp_path):
     model = text_model(
         "g (float[4] x) => (float[4] y) { [a] p = Sum(x, x, x) q = Tanh(p) [b] y = Sum(q, q, q) }"

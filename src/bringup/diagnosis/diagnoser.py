@@ -41,7 +41,6 @@ from bringup.values.case import Case
 from bringup.workers.cache import Cache, digest_of_parts, probe_folder
 from bringup.workers.system import processor
 
-_UNFINISHED = "**Unfinished.** This model fails, but it is not minimal: most of its nodes may be innocent."
 _SWAMPED = (
     "On these inputs rounding alone changes the outputs beyond recognition, which could hide a fault of "
     "many nodes. If they are not typical, give real ones with --inputs."
@@ -196,7 +195,8 @@ class Diagnoser:
         except OutOfTimeError:  # Only a cut that the reference must answer needs a worker.
             return None
         with self._reproducers.draft(self.oracle, Written(case, best.failure)) as draft:
-            folder = draft.publish_failure(UNFINISHED, best.failure, _UNFINISHED)
+            # It blames no node, and there is no time left to take the user's values out of it.
+            folder = draft.publish(UNFINISHED, best.failure.kind, issue=None)
         message = without_paths(best.failure.message)
         return Unfinished(best.failure.kind, best.program.names(best.nodes), folder, message)
 

@@ -8,6 +8,7 @@ from bringup.backends.base import Backend
 from bringup.backends.versions import installed_version
 from bringup.comparison.oracle import Oracle
 from bringup.diagnosis.short_names import Written
+from bringup.formats.dialect import SpeedLimit
 from bringup.graph.printing import with_floats_as_numbers
 from bringup.graph.walk import graphs_of, name_of, operations
 from bringup.results.timing import Timing
@@ -29,6 +30,7 @@ _TITLES = {
 _MAX_LINES = 100
 _MAX_WIDTH = 1000
 _MOST_DIFFERENCES = 4
+_MADE_UP = "The weights and inputs are made up. Only settings, such as axes and bounds, are the original's."
 _NOT_FOR_THE_PARSER = (
     "Constants narrower than float32 are shown as numbers. `onnx.parser` takes only their bit patterns, "
     "so load `model.onnx` and not this text."
@@ -36,9 +38,17 @@ _NOT_FOR_THE_PARSER = (
 
 
 def issue_text(
-    oracle: Oracle, written: Written, warning: str, remarks: Sequence[str], blamed: Sequence[str]
+    oracle: Oracle,
+    written: Written,
+    real: Sequence[str],
+    warning: str,
+    remarks: Sequence[str],
+    blamed: Sequence[str],
 ) -> str:
-    """`warning` is what a reader must know first. `remarks` are what else was learnt of the failure."""
+    """`warning` is what a reader must know first. `remarks` are what else was learnt of the failure.
+
+    `real` names the arrays that are still the user's, and `blamed` the operators for the title.
+    """
     backend = oracle.backend
     reference = oracle.reference.backend
     case = written.case
@@ -47,6 +57,7 @@ def issue_text(
     parts = [
         f"# {_TITLES[failure.kind]} {_operators(case, blamed)}",
         warning,
+        _real_values([written.short.get(name, name) for name in real]),
         f"On {_code(backend.label)}, the model below gives:",
         _block(
             "\n".join([without_paths(failure.message), *map(str, failure.differences[1:_MOST_DIFFERENCES])])
@@ -54,6 +65,7 @@ def issue_text(
         *remarks,
         "To reproduce it, run `python repro.py` in the attached folder. "
         "It exits with a non-zero status while the fault is there.",
+        "" if real else _MADE_UP,
         *(["It runs:", _block(without_paths("\n".join(backend.commands)))] if backend.commands else []),
         *_model(oracle, case),
         "## Inputs",
@@ -71,18 +83,39 @@ def issue_text(
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def slowness_text(oracle: Oracle, case: Case, ours: Timing, theirs: Timing, most_slowdown: float) -> str:
+def slowness_text(
+    oracle: Oracle,
+    case: Case,
+    real: Sequence[str],
+    ours: Timing,
+    theirs: Timing,
+    call_seconds: float,
+    limit: SpeedLimit,
+) -> str:
     parts = [
         f"# Slow {_operators(case, ())}",
-        f"On {_code(oracle.backend.label)}, the model below takes {duration(ours.seconds)}. On "
-        f"{_named_reference(oracle.reference.backend)}, it takes {duration(theirs.seconds)}. "
-        f"These are the medians of {ours.runs} and {theirs.runs} warm runs.",
+        _real_values(real),
+        f"On {_code(oracle.backend.label)}, the model below takes {duration(ours.seconds)}, of which a call "
+        f"of any model takes {duration(call_seconds)}. On {_named_reference(oracle.reference.backend)}, it "
+        f"takes {duration(theirs.seconds)}. These are medians, of {ours.runs} and {theirs.runs} warm runs.",
         "To reproduce it, run `python repro.py` in the attached folder. It prints both times, and exits with "
-        f"a non-zero status while the first is over {most_slowdown:g} times the second.",
+        f"a non-zero status while the first is over {limit.times:g} times the second, plus "
+        f"{duration(limit.call_seconds)} for the call.",
+        "" if real else _MADE_UP,
         *_model(oracle, case),
         *_environment(oracle),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _real_values(names: Sequence[str]) -> str:
+    if not names:
+        return ""
+    return (
+        f"**This report holds real weights or data**, in {listing(map(_code, names))}, since made-up values "
+        "there did not show the fault. They come from the original model and its inputs, and are in this "
+        "text and in the files beside it. Make sure that they may be shared."
+    )
 
 
 def _operators(case: Case, blamed: Sequence[str]) -> str:

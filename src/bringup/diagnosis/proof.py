@@ -1,6 +1,7 @@
 """From a vetted suspect to a fault: shrink it, and see it fail through its own `repro.py`."""
 
 import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,13 +10,14 @@ from bringup.comparison.oracle import Oracle
 from bringup.comparison.outputs import failure_of_run
 from bringup.diagnosis.blame import Blame, blame_pass
 from bringup.diagnosis.findings import BestSoFar, Findings
+from bringup.diagnosis.issue import issue_text
 from bringup.diagnosis.opinions import second_opinions
 from bringup.diagnosis.program import GraphProgram
+from bringup.diagnosis.real_values import Shareable, as_it_is, without_real_values
 from bringup.diagnosis.reproducer import FLAKY_RUNS, ReproducerDraft, Reproducers, folder_name
 from bringup.diagnosis.result import Fault, who_says_what
 from bringup.diagnosis.short_names import Written, ways_to_write
-from bringup.diagnosis.shrink import shrink_tensors
-from bringup.diagnosis.steadiness import Steadiness
+from bringup.diagnosis.shrink import Shrunk, failure_like, shrink_tensors
 from bringup.diagnosis.unspecified import left_open
 from bringup.diagnosis.vetting import Suspect
 from bringup.graph.origins import origin_of
@@ -32,6 +34,8 @@ from bringup.workers.threads import in_background
 _FLAKY = "This fault is flaky: its result changes from run to run, as when uninitialised memory is read."
 _SECOND_RUN = "The first run of a compiled model is right. A later one, after other inputs, is wrong."
 _HANG_PATIENCE = 1.2  # Times the limit. It must outlast the script's own wait, which is the limit.
+_TRIES_FOR_VALUES = 24  # Probes, to find the user's arrays that a fault cannot do without.
+_TRIES_FOR_VALUES_OF_HANG = 6
 _NEIGHBOURS = 3  # On each side of a node.
 
 
@@ -46,27 +50,46 @@ def prove(suspect: Suspect, reproducers: Reproducers, findings: Findings) -> Fau
         findings.narrow(BestSoFar(suspect.prober.program, suspect.nodes, failure, smaller), "Shrinking")
 
     keep(suspect.case, suspect.failure)
-    cases = [shrink_tensors(oracle, suspect.case, suspect.failure, keep)]
+    shrunk = shrink_tensors(oracle, suspect.case, suspect.failure, keep)
     findings.begin("Proving")
     flakiness = [suspect.steadiness.flaky]
-    if suspect.failure.kind != "hang":  # There, each further try would cost a whole time limit.
-        if cases[0][0] is not suspect.case:
-            cases.append((suspect.case, suspect.failure))
-        if not suspect.steadiness.flaky:  # It may have failed only on the garbage that probes put in memory.
-            flakiness.append(True)
-    for flaky, (case, failure) in itertools.product(flakiness, cases):
-        for written in ways_to_write(oracle, case, failure, flaky):
-            own = Written(case, failure)
-            number = len(findings.faults) + 1
-            if fault := _reproduced(suspect, own, written, flaky, reproducers, number):
-                return replace(
-                    fault, probes_to_locate=probes_to_locate, sample=findings.sample, step=findings.step
-                )
+    is_hang = suspect.failure.kind == "hang"  # There, each further try would cost a whole time limit.
+    if not is_hang and not suspect.steadiness.flaky:
+        flakiness.append(True)  # It may have failed only on the garbage that probes put in memory.
+    sizes = [shrunk]
+    if not is_hang and shrunk.case is not suspect.case:
+        sizes.append(Shrunk(suspect.case, suspect.failure))
+    cases = itertools.islice(_shareable_cases(oracle, sizes), 1 if is_hang else None)
+    for flaky, shareables in zip(flakiness, itertools.tee(cases, len(flakiness)), strict=True):
+        for shareable in shareables:
+            for written in ways_to_write(oracle, shareable.case, shareable.seen, flaky):
+                number = len(findings.faults) + 1
+                if fault := _reproduced(suspect, shareable, written, flaky, reproducers, number):
+                    return replace(
+                        fault, probes_to_locate=probes_to_locate, sample=findings.sample, step=findings.step
+                    )
     return None
 
 
+def _shareable_cases(oracle: Oracle, sizes: Sequence[Shrunk]) -> Iterator[Shareable[Failure]]:
+    """Yield each case with as few of the user's values as it can have, and then with all that it had."""
+    for one in sizes:
+        failure = one.failure
+        most = _TRIES_FOR_VALUES_OF_HANG if failure.kind == "hang" else _TRIES_FOR_VALUES
+        shows = partial(failure_like, oracle, failure)
+        found = without_real_values(oracle, one.case, failure, shows, most, one.known)
+        yield replace(found, seen=replace(found.seen, onset=failure.onset))
+        if found.case is not one.case:
+            yield as_it_is(oracle.graph.dialect, one.case, failure, one.known)
+
+
 def _reproduced(
-    suspect: Suspect, own: Written, written: Written, flaky: bool, reproducers: Reproducers, number: int
+    suspect: Suspect,
+    own: Shareable[Failure],
+    written: Written,
+    flaky: bool,
+    reproducers: Reproducers,
+    number: int,
 ) -> Fault | None:
     """Every claim is tried on the case as it is `written`. The result speaks in the user's `own` names."""
     case = written.case
@@ -79,10 +102,10 @@ def _reproduced(
         # A second worker can look for the pass while the script runs.
         blamed = in_background(blaming).result if oracle.runner.jobs > 1 and not flaky else blaming
         asking = in_background(partial(second_opinions, oracle, case, failure))
-        if not script_fails(oracle, draft, failure, flaky):
+        if (in_script := failure_of_script(oracle, draft, failure, flaky)) is None:
             return None
         blame = Blame(_FLAKY) if flaky else blamed()
-        proved = partial(_as_proved, limit=oracle.time_limit(case), steadiness=suspect.steadiness)
+        proved = partial(_as_proved, limit=oracle.time_limit(case), in_script=in_script)
         failure = proved(failure, suspect.remark)
         if oracle.backend.can(HasOwnForm):
             draft.add(oracle.call(calls.own_form, draft.case, failure) or {})
@@ -97,9 +120,12 @@ def _reproduced(
             "" if disputed else who_says_what(opinions),
         )
         warning = who_says_what(opinions) if disputed else ""
-        folder = draft.publish_failure(folder_name(f"fault-{number}", ops), failure, warning, remarks, ops)
+        issue = issue_text(
+            oracle, Written(draft.case, failure, written.short), own.real, warning, remarks, ops
+        )
+        folder = draft.publish(folder_name(f"fault-{number}", ops), failure.kind, issue)
     case = own.case
-    failure = proved(own.failure, suspect.remark)
+    failure = proved(own.seen, suspect.remark)
     message = without_paths(failure.message)
     if suspect.is_at_constant:
         message += f" (raised at the Constant node {quote(failure.culprit)}, not at its reader)"
@@ -127,27 +153,32 @@ def _reproduced(
     )
 
 
-def script_fails(oracle: Oracle, draft: ReproducerDraft, failure: Failure, flaky: bool) -> bool:
-    """Run the reproducer's script in a fresh process, and say whether it fails as reported."""
+def failure_of_script(
+    oracle: Oracle, draft: ReproducerDraft, failure: Failure, flaky: bool
+) -> Failure | None:
+    """Run the reproducer's script in a fresh process, and return its failure if that is the one reported."""
     patience = _HANG_PATIENCE if failure.kind == "hang" else FLAKY_RUNS if flaky else 2
     reply = oracle.runner.run_script(
         draft.folder / "repro.py", patience * oracle.time_limit(draft.case), oracle.settings.variant
     )
     if reply.failure is None:
-        return failure.is_silent and reply.results == [1]
+        return failure if failure.is_silent and reply.results == [1] else None
     again = failure_of_run(reply.failure, oracle.graph.words)
     if failure.kind in ("crash", "hang"):
-        return again.kind == failure.kind
+        return again if again.kind == failure.kind else None
     # The script compiles and runs in one go, and its lines have other numbers, so only the words can match.
-    return not failure.is_silent and again.words == failure.words
+    return again if not failure.is_silent and again.words == failure.words else None
 
 
-def _as_proved(failure: Failure, remark: str, limit: float, steadiness: Steadiness) -> Failure:
-    """Word a failure by its proof. The search's own probes wait less, and leave a crash's frames unnamed."""
+def _as_proved(failure: Failure, remark: str, limit: float, in_script: Failure) -> Failure:
+    """Word a failure by its proof, since the search's own probes wait less.
+
+    Their log of a crash leaves the frames unnamed, and may have what a tool printed of the user's values.
+    """
     if failure.kind == "hang":
         failure = replace(failure, message=f"No result within {limit:.3g} s")
     elif failure.kind == "crash":
-        failure = replace(failure, detail=steadiness.detail or failure.detail)
+        failure = replace(failure, detail=in_script.detail)
     return replace(failure, message=f"{failure.message} ({remark})") if remark else failure
 
 

@@ -140,6 +140,7 @@ def print_diagnosis(result: Diagnosis, folder: Path) -> None:
         screen.line(
             f"Smallest failing part so far: {count(len(part.nodes), 'node')}, {part.kind}, in {where}"
         )
+        screen.line("It holds your real weights and inputs, and is no bug report.", indent=2)
     screen.notes(result.notes, 1 if len(result.faults) > 2 else 3)
     screen.line(f"{'Reproducers and report' if brief else 'Report'}: {short_path(folder / PAGE)}", wrap=False)
 

@@ -13,15 +13,13 @@ import onnx_ir as ir
 
 from bringup.backends.base import NO_TELEMETRY
 from bringup.comparison.oracle import Oracle
-from bringup.diagnosis.issue import issue_text
 from bringup.diagnosis.manifest import FORMAT, unedited_files, write_manifest
 from bringup.diagnosis.short_names import Written
-from bringup.formats.dialect import REFERENCE_SCRIPT, ScriptPlan
+from bringup.formats.dialect import REFERENCE_SCRIPT, ScriptPlan, SpeedLimit
 from bringup.graph.copy import copy_model
 from bringup.graph.walk import defined, graphs_of, name_of, operations
 from bringup.output import REPRODUCER_DRAFT, atomic_write, write_text
 from bringup.output_folder import OutputFolder
-from bringup.search.failure import Failure
 from bringup.text import without_paths
 from bringup.values.case import Case
 from bringup.values.npz import write_npz
@@ -50,22 +48,12 @@ class ReproducerDraft:
             with atomic_write(self.folder / name) as file:
                 file.write(content if isinstance(content, bytes) else without_paths(content).encode())
 
-    def publish_failure(
-        self,
-        name: str,
-        failure: Failure,
-        warning: str,
-        remarks: Sequence[str] = (),
-        blamed: Sequence[str] = (),
-    ) -> Path:
-        """`blamed` are the operators for the title of the bug report, if not all of the model's."""
-        written = Written(self.case, failure, self.short)
-        return self.publish(name, failure.kind, issue_text(self.oracle, written, warning, remarks, blamed))
-
-    def publish(self, name: str, kind: str, issue: str) -> Path:
+    def publish(self, name: str, kind: str, issue: str | None) -> Path:
+        """Without an `issue`, the folder is for the user alone, and is no bug report."""
         for stray in [path for path in self.folder.iterdir() if path.name not in self.files]:
             shutil.rmtree(stray) if stray.is_dir() and not stray.is_symlink() else stray.unlink()
-        write_text(self.folder / "issue.md", issue)
+        if issue is not None:
+            write_text(self.folder / "issue.md", issue)
         original = {short: name for name, short in self.short.items()}
         nodes = [name_of(node) for node in operations(self.case.model.graph) if node.name]
         self.make_room()
@@ -105,11 +93,9 @@ class Reproducers:
         return self._draft(oracle, written.case, written.short, plan)
 
     @contextmanager
-    def timing_draft(self, oracle: Oracle, case: Case, most_slowdown: float) -> Iterator[ReproducerDraft]:
-        """Its script fails while the backend takes more than `most_slowdown` times the reference's time."""
-        with self._draft(
-            oracle, case, {}, replace(_plain_plan(oracle), most_slowdown=most_slowdown)
-        ) as draft:
+    def timing_draft(self, oracle: Oracle, case: Case, limit: SpeedLimit) -> Iterator[ReproducerDraft]:
+        """Its script fails while the backend is over the limit."""
+        with self._draft(oracle, case, {}, replace(_plain_plan(oracle), speed_limit=limit)) as draft:
             write_text(draft.folder / REFERENCE_SCRIPT, oracle.reference.backend.script() + "\n")
             draft.files.add(REFERENCE_SCRIPT)
             yield draft

@@ -3,13 +3,14 @@
 import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from bringup.comparison.oracle import Oracle
+from bringup.diagnosis.real_values import Known
 from bringup.diagnosis.resizable import ResizableCase
-from bringup.diagnosis.unspecified import left_open_by_operands
+from bringup.diagnosis.sliding import as_plain_as
 from bringup.graph.evaluate import Arrays
 from bringup.graph.shapes import dims_of, is_static
 from bringup.graph.walk import real_inputs
@@ -17,8 +18,9 @@ from bringup.search.failure import Failure, is_fault
 from bringup.search.minimise import shortest_prefix
 from bringup.search.shrinker import Shrinker
 from bringup.text import quote
-from bringup.values.arrays import Array, flatten, is_float, widen
+from bringup.values.arrays import Array, is_float, widen
 from bringup.values.case import Case
+from bringup.values.made_up import rounded
 
 _MAX_PROBES = 40
 _MAX_PROBES_OF_HANG = 4
@@ -36,11 +38,19 @@ class _Resized:
     arrays: Arrays
     fixed: bool
     case: Case
+    made_up: frozenset[str] = frozenset()  # The arrays that owe nothing to the user's values.
+
+
+@dataclass(frozen=True)
+class Shrunk:
+    case: Case
+    failure: Failure
+    known: Known = field(default_factory=dict)
 
 
 def shrink_tensors(
     oracle: Oracle, case: Case, failure: Failure, on_accept: Callable[[Case, Failure], None]
-) -> tuple[Case, Failure]:
+) -> Shrunk:
     """Return the simplest case found that has the same nodes and fails in the same way."""
     tensors = _TensorShrinker(oracle, case, failure, on_accept)
     tensors.fix_dimensions()
@@ -50,7 +60,7 @@ def shrink_tensors(
     tensors.shrink_each_axis()
     tensors.simplify_values()
     onset = "" if failure.kind == "hang" else tensors.find_onset()
-    return tensors.shrinker.best.case, replace(tensors.shrinker.failure, onset=onset)
+    return Shrunk(tensors.shrinker.best.case, replace(tensors.shrinker.failure, onset=onset), tensors.known())
 
 
 class _TensorShrinker:
@@ -60,13 +70,19 @@ class _TensorShrinker:
         self._oracle = oracle
         self._resizable = ResizableCase(case)
         self._first = failure
-        self._ordinary = _is_ordinary(case)
-        self._is_specified = not left_open_by_operands(oracle, case)
+        self._is_as_plain = as_plain_as(oracle, case)
         self._trials = 0
         self._most = _MAX_PROBES_OF_HANG if failure.kind == "hang" else _MAX_PROBES
         fixed = all(is_static(dims_of(value)) for value in real_inputs(case.model.graph))
         start = _Resized(self._resizable.arrays, fixed, case)
         self.shrinker = Shrinker(start, failure, self._test, self._size, lambda v, f: on_accept(v.case, f))
+
+    def known(self) -> Known:
+        """An array that was only cropped or rounded is still the user's, however plain it looks."""
+        best = self.shrinker.best
+        first = self._resizable
+        changed = (name for name, array in best.arrays.items() if array is not first.arrays[name])
+        return {name: name not in best.made_up for name in changed if name not in first.settings}
 
     def fix_dimensions(self) -> None:
         if not self.shrinker.best.fixed:
@@ -156,18 +172,17 @@ class _TensorShrinker:
             changed = {
                 name: np.asarray(change(name, arrays[name])).astype(arrays[name].dtype) for name in names
             }
-            if not changed or self._offer(self._valid({**arrays, **changed})):
+            variant = self._valid({**arrays, **changed}) if changed else None
+            if variant and change is not _rounded:
+                variant = replace(variant, made_up=variant.made_up.union(changed))
+            if not changed or self._offer(variant):
                 return
 
     def _offer(self, variant: _Resized | None) -> bool:
         return variant is not None and self.shrinker.tests < self._most and self.shrinker.offer(variant)
 
     def _test(self, variant: _Resized) -> Failure | None:
-        failure = self._oracle.judge(variant.case, self._first, reuse=True)
-        if failure is None or failure.kind != self._first.kind:
-            return None
-        # An error that anyone would see must not shrink into one that only our tolerance does.
-        return failure if _is_obvious(failure) or not _is_obvious(self._first) else None
+        return failure_like(self._oracle, self._first, variant.case)
 
     def _size(self, variant: _Resized) -> tuple[bool, int, int]:
         elements = sum(array.size for array in variant.arrays.values())
@@ -194,11 +209,9 @@ class _TensorShrinker:
         fixed = fixed or self.shrinker.best.fixed
         case = self._resizable.build(arrays, fixed=fixed)
         case = case and self._oracle.reference.answered(case)
-        if case is None or (self._ordinary and not _is_ordinary(case)):
+        if case is None or not self._is_as_plain(case):
             return None
-        if self._is_specified and left_open_by_operands(self._oracle, case):  # Simple values tend to repeat.
-            return None
-        return _Resized(arrays, fixed, case)
+        return _Resized(arrays, fixed, case, self.shrinker.best.made_up)
 
     def _axis_sets(self, arrays: Arrays, floor: int) -> Iterator[tuple[Axis, ...]]:
         """Yield axes that might shrink together: all of one size, then one, two and three of them."""
@@ -270,10 +283,13 @@ class _TensorShrinker:
         return places
 
 
-def _is_ordinary(case: Case) -> bool:
-    """NaNs and empty tensors have faults of their own, which a shrinking case must not slide on to."""
-    arrays = flatten(case.expected).values()
-    return all(array.size and (not is_float(array.dtype) or np.isfinite(array).all()) for array in arrays)
+def failure_like(oracle: Oracle, first: Failure, case: Case) -> Failure | None:
+    """Return the failure of a changed case, if it is the `first` again."""
+    failure = oracle.judge(case, first, reuse=True)
+    if failure is None or failure.kind != first.kind or not first.matches(failure):
+        return None
+    # An error that anyone would see must not shrink into one that only our tolerance does.
+    return failure if _is_obvious(failure) or not _is_obvious(first) else None
 
 
 def _is_obvious(failure: Failure) -> bool:
@@ -294,8 +310,4 @@ def _small_integers(name: str, array: Array) -> Array:
 
 
 def _rounded(name: str, array: Array) -> Array:
-    """Keep two significant digits."""
-    wide = widen(array)
-    with np.errstate(all="ignore"):
-        unit = 10.0 ** (np.floor(np.log10(np.abs(wide))) - 1)
-        return np.where(np.isfinite(wide) & (unit > 0), np.round(wide / unit) * unit, wide)
+    return rounded(array)

@@ -17,7 +17,6 @@ FEW_ATTEMPTS = 4  # What probes keep after a flaky fault is dealt with. More mea
 class Steadiness:
     rate: float = 1.0  # The share of tries that failed.
     flaky: bool = False
-    detail: str = ""  # The whole error of a try that failed.
     tries: int = 0
 
 
@@ -38,7 +37,7 @@ def measure_steadiness(oracle: Oracle, case: Case, failure: Failure) -> Steadine
         results.append(oracle.judge_once(case, failure, fill_byte, fresh=not results))
     again = [result for result in results if result is not None and failure.matches(result)]
     flaky = len(again) < len(results) or not all(_same_error(failure, result) for result in again)
-    return Steadiness(len(again) / len(results), flaky, again[0].detail if again else "", len(results))
+    return Steadiness(len(again) / len(results), flaky, len(results))
 
 
 def _same_error(a: Failure, b: Failure) -> bool:

@@ -16,7 +16,7 @@ from typing import ClassVar
 import onnx_ir as ir
 
 from bringup.values.arrays import Array, Feeds
-from bringup.values.case import Case
+from bringup.values.case import Case, StoredArray
 from bringup.values.compare import Tolerance
 
 _WATCHED = """\
@@ -51,7 +51,15 @@ _TIMED = """\
 
     theirs, ours = seconds(runpy.run_path(str(HERE / {file!r}), globals())), seconds(globals())
     print(f"The backend takes {{ours * 1e3:.3g}} ms, and the reference {{theirs * 1e3:.3g}} ms.")
-    sys.exit(1 if ours > {most!r} * theirs else main())"""
+    sys.exit(1 if ours > {limit.times!r} * theirs + {limit.call_seconds!r} else main())"""
+
+
+@dataclass(frozen=True)
+class SpeedLimit:
+    """A layer is slow while it takes over so many `times` the reference's time, besides its call."""
+
+    times: float
+    call_seconds: float
 
 
 @dataclass(frozen=True)
@@ -67,13 +75,13 @@ class ScriptPlan:
     fills_memory: bool = False
     memory_limit: int | None = None  # In bytes, for a fault that is running out of it.
     hang_seconds: float | None = None
-    most_slowdown: float | None = None  # For a layer that is slow against the one in REFERENCE_SCRIPT.
+    speed_limit: SpeedLimit | None = None  # For a layer that is slow against the one in REFERENCE_SCRIPT.
 
     @property
     def start(self) -> str:
         """The body of `if __name__ == "__main__":`."""
-        if self.most_slowdown:
-            return _TIMED.format(file=REFERENCE_SCRIPT, most=self.most_slowdown)
+        if self.speed_limit:
+            return _TIMED.format(file=REFERENCE_SCRIPT, limit=self.speed_limit)
         return _WATCHED.format(max(1, self.hang_seconds)) if self.hang_seconds else "    sys.exit(main())"
 
     def bounds(self, expected: Array) -> tuple[float, ...]:
@@ -183,6 +191,10 @@ class Dialect(ABC):
     @abstractmethod
     def identity(self, value: ir.Value, output: ir.Value) -> ir.Node | None:
         """Return a node that only passes a value on, if compilers of this dialect would keep one."""
+
+    @abstractmethod
+    def arrays_in(self, node: ir.Node) -> Iterator[StoredArray]:
+        """Yield the weights that a node keeps to itself, and does not read as operands."""
 
     @abstractmethod
     def text(self, model: ir.Model) -> str: ...

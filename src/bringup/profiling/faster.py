@@ -9,6 +9,7 @@ from bringup.comparison.oracle import Oracle
 from bringup.comparison.runner import RunOptions
 from bringup.diagnosis.program import GraphProgram
 from bringup.profiling.result import FasterForm
+from bringup.profiling.slow_layer import Slowness
 from bringup.results.timing import Timing
 from bringup.search.failure import is_fault
 from bringup.search.program import Nodes
@@ -27,7 +28,7 @@ class FasterSearch:
     on_rule: Callable[[str], None]
     tried: list[str] = field(default_factory=list)  # The rules that matched.
 
-    def run(self, nodes: Nodes, layer: Timing, whole: Case, before: Timing) -> FasterForm | None:
+    def run(self, nodes: Nodes, layer: Slowness, whole: Case, before: Timing) -> FasterForm | None:
         """A form counts only if the whole model with it is still right, and is faster too."""
         program = self.program
         gains = list[tuple[Workaround, Timing]]()
@@ -37,7 +38,8 @@ class FasterSearch:
                 self.on_rule(rewrite.name)
                 self.tried.append(rewrite.name)
                 timing = self._timing_if_right(edited[0], part, BRIEF)
-                if timing and layer.exceeds(timing, _LAYER_GAIN):
+                timing = timing and timing.less(layer.our_call.seconds)
+                if timing and layer.our_layer.exceeds(timing, _LAYER_GAIN):
                     gains.append((rewrite, timing))
         for rewrite, timing in sorted(gains, key=lambda gain: gain[1].seconds):
             edited = rewrite.edit(whole.model, [program.names(place) for place in self._places_like(nodes)])

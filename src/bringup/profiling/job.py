@@ -19,7 +19,7 @@ from bringup.profiling.result import Profile
 from bringup.results.verdict import Verdict
 
 _STOPPED = "The profile ended early, so layers may be missing."
-_ON_DEVICE = "Each time includes sending the inputs to the device, and fetching the outputs."
+_ON_DEVICE = "The whole model's time includes sending the inputs to the device, and fetching the outputs."
 
 
 @job(

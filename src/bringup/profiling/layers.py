@@ -11,6 +11,7 @@ from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.runner import BackendRunner, RunOptions
 from bringup.diagnosis.program import GraphProgram
 from bringup.graph.walk import name_of, reads, writes
+from bringup.profiling.call_cost import CallCost, CallTimer
 from bringup.results.timing import Timing
 from bringup.values.case import Case
 from bringup.workers import calls
@@ -50,14 +51,16 @@ def by_profiler(runner: BackendRunner, program: GraphProgram, case: Case, whole:
 class CutTimer:
     """Times each node alone, on the values that it has in the model. What it has is valid at any moment."""
 
-    runner: BackendRunner
+    call_timer: CallTimer
     program: GraphProgram
     on_timed: Callable[[int, int], None]  # Gets how many nodes are done, and how many there are.
     failed: list[str] = field(default_factory=list)  # Nodes that do not run alone.
-    _seconds: dict[int, float] = field(default_factory=dict)
+    _timings: dict[int, Timing] = field(default_factory=dict)  # Each with its call.
+    _costs: dict[int, CallCost | None] = field(default_factory=dict)
     _first_like: dict[int, int] = field(default_factory=dict)
 
     def run(self, whole: Timing) -> None:
+        """`whole` is the model's time without its call."""
         program = self.program
         start = time.monotonic()
         firsts = dict[Hashable, int]()
@@ -66,9 +69,10 @@ class CutTimer:
             self._first_like[node] = firsts.setdefault(program.signature(node), node)
         for node in firsts.values():
             self._time(node)
+        seconds = self._seconds()
         # Equal nodes can differ by their values, as when those are subnormal.
         others = [node for node, first in self._first_like.items() if first != node]
-        for node in sorted(others, key=lambda node: -self._seconds.get(self._first_like[node], 0)):
+        for node in sorted(others, key=lambda node: -seconds.get(self._first_like[node], 0)):
             is_late = time.monotonic() - start > _CUT_SECONDS
             if is_late and sum(one.seconds for one in self.measured) >= _ENOUGH_SHARE * whole.seconds:
                 break
@@ -77,17 +81,32 @@ class CutTimer:
     @property
     def measured(self) -> list[Measured]:
         found = []
+        seconds = self._seconds()
         for node, first in self._first_like.items():
-            if (timed := node if node in self._seconds else first) in self._seconds:
-                one = Measured(tuple(self.program.units[node]), self._seconds[timed])
+            if (timed := node if node in seconds else first) in seconds:
+                one = Measured(tuple(self.program.units[node]), seconds[timed])
                 found.append(one if timed == node else replace(one, timed_as=self._name(timed)))
         return found
 
+    @property
+    def quickest(self) -> CallCost:
+        """Where no trivial model runs, all of the quickest cut's time may be that of a call."""
+        timing = min(self._timings.values(), key=lambda timing: timing.seconds, default=None)
+        return CallCost(timing.seconds, timing.high - timing.low) if timing else CallCost()
+
+    def _seconds(self) -> dict[int, float]:
+        quickest = self.quickest
+        return {
+            node: timing.less((self._costs[node] or quickest).seconds).seconds
+            for node, timing in self._timings.items()
+        }
+
     def _time(self, node: int) -> None:
-        self.on_timed(len(self._seconds) + len(self.failed), len(self._first_like))
+        self.on_timed(len(self._timings) + len(self.failed), len(self._first_like))
         case = self.program.cut([frozenset([node])])
-        if timing := self.runner.run(case.model, [case.feeds], RunOptions(repeats=BRIEF)).timing:
-            self._seconds[node] = timing.seconds
+        if timing := self.call_timer.runner.run(case.model, [case.feeds], RunOptions(repeats=BRIEF)).timing:
+            self._costs[node] = self.call_timer.cost_of(case)
+            self._timings[node] = timing
         else:
             self.failed.append(self._name(node))
 

@@ -10,6 +10,7 @@ from bringup.results.timing import Timing
 from bringup.text import count, duration, listing, share, shorten, shorten_start
 
 _ROWS = 8
+_NOTABLE_CALL = 0.05  # Of the whole model's time.
 
 
 def print_profile(result: Profile, folder: Path) -> None:
@@ -36,6 +37,8 @@ def print_profile(result: Profile, folder: Path) -> None:
         screen.line(
             f"{count(len(result.layers), 'layer')}, {how}, account for {result.accounted:.0%} of the whole."
         )
+        if result.call_seconds and result.call_seconds > _NOTABLE_CALL * timing.seconds:
+            screen.line(f"The call itself takes {duration(result.call_seconds)}, which is in no layer.")
     if result.slowest:
         _print_slowest(screen, result, result.slowest)
     elif result.layers and result.verdict == "measured":

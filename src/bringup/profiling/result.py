@@ -30,7 +30,10 @@ class FasterForm:
 
 @dataclass(frozen=True)
 class SlowLayer:
-    """The layer that loses the most time against the reference, cut out and timed alone on both."""
+    """The layer that loses the most time against the reference, cut out and timed alone on both.
+
+    Its times leave out the cost of a call.
+    """
 
     nodes: tuple[str, ...]
     ops: tuple[str, ...]
@@ -59,3 +62,4 @@ class Profile(Judged):
     message: str = ""  # Why it fails, or is undecided.
     notes: tuple[str, ...] = ()
     not_compared: tuple[NotCompared, ...] = ()
+    call_seconds: float | None = None  # Of `timing`, what any model of these inputs and outputs would take.

@@ -12,6 +12,13 @@ class Timing:
     high: float
     runs: int  # Warm ones. With none, the times are those of the first run.
 
+    def less(self, seconds: float) -> "Timing":
+        """Return these times without a cost that each run had. What is left is never under the noise."""
+        median, low, high = (
+            max(min(own, _CLOCK_NOISE), own - seconds) for own in (self.seconds, self.low, self.high)
+        )
+        return Timing(median, low, high, self.runs)
+
     def exceeds(self, other: "Timing", factor: float) -> bool:
         """Say whether these runs take over `factor` times the other's, even where noise favours them."""
         return self.low > factor * other.high + _CLOCK_NOISE

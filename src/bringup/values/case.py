@@ -1,6 +1,6 @@
 """A model with inputs and the outputs that it should give: what one probe judges."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bringup.graph.walk import name_of
-from bringup.values.arrays import Array, Value, epsilon, widen
+from bringup.values.arrays import Array, Value, epsilon, is_text, widen
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,20 @@ class Case:
     @property
     def checked(self) -> dict[str, Value]:
         return {name: value for name, value in self.expected.items() if name not in self.unchecked}
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """An input or a weight of a case, wherever that keeps it."""
+
+    name: str
+    array: Array
+    put: Callable[[Array], None] | None  # Stores another of the same type and shape, in place, if it can.
+    value: ir.Value | None = None  # None for one that a node keeps to itself.
+
+
+def tensor_of(array: Array) -> ir.TensorProtocol:
+    return ir.StringTensor(array.astype(bytes)) if is_text(array.dtype) else ir.Tensor(array)
 
 
 def named(model: ir.Model, outputs: Sequence[Value]) -> dict[str, Value]:

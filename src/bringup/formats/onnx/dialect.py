@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from bringup.formats.dialect import Dialect, RepairStrategy, ScriptPlan
 from bringup.formats.onnx import noise
+from bringup.formats.onnx.attributes import arrays_in_attributes
 from bringup.formats.onnx.script import onnx_script
 from bringup.graph import float16, flow
 from bringup.graph.emit import with_values_changed
@@ -18,7 +19,7 @@ from bringup.graph.walk import name_of
 from bringup.ort_corrections import corrected
 from bringup.output import write_text
 from bringup.values.arrays import Array, Feeds, Value
-from bringup.values.case import Case
+from bringup.values.case import Case, StoredArray
 
 _PORTABLE = frozenset(
     ir.DataType[name]
@@ -117,6 +118,9 @@ class OnnxDialect(Dialect):
 
     def identity(self, value: ir.Value, output: ir.Value) -> ir.Node | None:
         return ir.node("Identity", [value], outputs=[output])
+
+    def arrays_in(self, node: ir.Node) -> Iterator[StoredArray]:
+        return arrays_in_attributes(node)
 
     def text(self, model: ir.Model) -> str:
         return to_text(model)

@@ -152,6 +152,6 @@ def onnx_script(case: Case, plan: ScriptPlan) -> str:
         earlier=_EARLIER_RUN if plan.runs_twice else "",
         expected=_FROM_ORT if plan.has_default_reference and not raw_types else _FROM_FILE,
         setup=setup + "\n" if setup else "",
-        ready=_READY if plan.most_slowdown else "",
+        ready=_READY if plan.speed_limit else "",
         start=plan.start,
     )

@@ -12,12 +12,13 @@ from bringup.formats.pytorch.calls import FxCall, Slot, pack
 from bringup.formats.pytorch.decode import to_graph_module
 from bringup.formats.pytorch.encode import elementwise
 from bringup.formats.pytorch.in_place import with_effects_seen
+from bringup.formats.pytorch.module_state import arrays_in_call
 from bringup.formats.pytorch.replacing import add_barrier, decompose
 from bringup.formats.pytorch.script import forward_of, write_fx
 from bringup.graph.copy import copy_model
 from bringup.graph.origins import SCOPES
 from bringup.values.arrays import Array, Feeds
-from bringup.values.case import Case
+from bringup.values.case import Case, StoredArray
 
 
 class _FxRepair(RepairStrategy):
@@ -82,6 +83,9 @@ class FxDialect(Dialect):
 
     def identity(self, value: ir.Value, output: ir.Value) -> ir.Node | None:
         return None
+
+    def arrays_in(self, node: ir.Node) -> Iterator[StoredArray]:
+        return arrays_in_call(node)
 
     def text(self, model: ir.Model) -> str:
         return forward_of(to_graph_module(model))

@@ -120,7 +120,7 @@ def write_fx(folder: Path, case: Case, plan: ScriptPlan) -> None:
         forward=textwrap.indent(forward, "    "),
         backend=plan.backend,
         runs=plan.runs,
-        ready=_READY if plan.most_slowdown else "",
+        ready=_READY if plan.speed_limit else "",
         start=plan.start,
     )
     write_text(folder / "repro.py", script)
