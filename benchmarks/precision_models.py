@@ -55,14 +55,14 @@ PHOTOS = ["astronaut", "chelsea", "coffee", "rocket"]  # scikit-image's, in the 
 UNSEEN_PHOTOS = ["hubble_deep_field", "immunohistochemistry", "retina"]
 
 
-def encode(sentences, repository=MINILM):
+def encode(sentences, repository=MINILM, *, types=True):
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
     tokenizer.enable_padding()
     rows = tokenizer.encode_batch(sentences)
     fields = {"input_ids": "ids", "attention_mask": "attention_mask"}
-    fields |= {"token_type_ids": "type_ids"} if repository == MINILM else {}
+    fields |= {"token_type_ids": "type_ids"} if types and repository == MINILM else {}
     return {name: np.int64([getattr(row, field) for row in rows]) for name, field in fields.items()}
 
 
@@ -93,7 +93,7 @@ def reader(samples):
     return Reader()
 
 
-def _quantise(source, samples, target, form="QDQ", **options):
+def quantise(source, samples, target, form="QDQ", **options):
     from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
 
     quantize_static(
@@ -146,7 +146,7 @@ def _save_images(target):
 _MAKERS = {
     "minilm.onnx": lambda to: shutil.copy(hf_hub_download(MINILM, "onnx/model.onnx"), to),
     "minilm-dynamic.onnx": lambda to: shutil.copy(hf_hub_download(MINILM, "onnx/model_quantized.onnx"), to),
-    "minilm-qdq.onnx": lambda to: _quantise("minilm.onnx", [encode(SEEN[:8]), encode(SEEN[8:])], to),
+    "minilm-qdq.onnx": lambda to: quantise("minilm.onnx", [encode(SEEN[:8]), encode(SEEN[8:])], to),
     "minilm-16.onnx": functools.partial(_halve, "minilm.onnx"),
     "minilm-gelu.onnx": _approximate_gelu,
     "sentences.npz": lambda to: np.savez(to, **encode(SEEN)),
@@ -154,11 +154,9 @@ _MAKERS = {
     "t5-16.onnx": functools.partial(_halve, "t5.onnx"),
     "prompts.npz": lambda to: np.savez(to, **encode(PROMPTS, T5)),
     "resnet.onnx": lambda to: shutil.copy(exported("resnet18"), to),
-    "resnet-qdq.onnx": lambda to: _quantise("resnet.onnx", crops(PHOTOS, 16, seed=0), to),
-    "resnet-operators.onnx": lambda to: _quantise("resnet.onnx", crops(PHOTOS, 16, seed=0), to, "QOperator"),
-    "resnet-7-bit.onnx": lambda to: _quantise(
-        "resnet.onnx", crops(PHOTOS, 16, seed=0), to, reduce_range=True
-    ),
+    "resnet-qdq.onnx": lambda to: quantise("resnet.onnx", crops(PHOTOS, 16, seed=0), to),
+    "resnet-operators.onnx": lambda to: quantise("resnet.onnx", crops(PHOTOS, 16, seed=0), to, "QOperator"),
+    "resnet-7-bit.onnx": lambda to: quantise("resnet.onnx", crops(PHOTOS, 16, seed=0), to, reduce_range=True),
     "resnet-16.onnx": functools.partial(_halve, "resnet.onnx"),
     "images": _save_images,
 }

@@ -104,16 +104,17 @@ def test_a_data_set_is_never_held_whole():
         return 1.0
 
     def watch(fit):
-        def watched(*arguments):
-            alive.append(weakref.ref((sample := fit(*arguments)).feeds["v0"]))
-            return sample
+        def watched(*arguments, **options):
+            for sample in fit(*arguments, **options):
+                alive.append(weakref.ref(sample.feeds["v0"]))
+                yield sample
 
         return watched
 
     from bringup.values import given
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(given, "fit", watch(given.fit))
+        patch.setattr(given, "fit_each", watch(given.fit_each))
         patch.setattr(given.copy, "deepcopy", lambda value: value)
         library.check(
             chain("Neg"), inputs=lambda: (np.ones((4, 8), np.float32) for _ in range(100)), metric=score

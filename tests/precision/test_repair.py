@@ -135,9 +135,47 @@ def test_a_metric_that_the_original_misses_fails_and_writes_no_model(tmp_path):
     assert (result.verdict, result.result, list(tmp_path.glob("*.onnx"))) == ("failed", None, [])
 
 
-def test_original_needs_a_goal():
-    with pytest.raises(library.UsageError, match="--metric cosine --at-least"):
-        library.repair(cnn(), original=cnn())
+@pytest.mark.parametrize("form", ["int8", "float16"])
+def test_with_no_goal_the_result_meets_the_criterion_of_compare(form, tmp_path):
+    if form == "int8":
+        model, changed, feeds = encoder(), quantised(encoder(), [sentences(0)], tmp_path), sentences(1)
+    else:
+        model, changed, feeds = norm_model(), halved(norm_model()), {"x": normal(8, 16)}
+    result = library.repair(changed, output=tmp_path / "out", original=model, inputs=feeds)
+    assert (result.verdict, chosen(result).low_precision_share > 0) == ("repaired", True)
+    assert library.compare(model, result.result, inputs=feeds).verdict == "pass"
+
+
+def test_later_steps_are_searched_and_proved(tmp_path):
+    text = "g (float[1,8] x, float[1,8] old) => (float[1,8] y, float[1,8] new) { new = Add(old, x) NODES }"
+    grid = {"s": np.asarray(np.float32(0.01)), "z": np.asarray(np.int8(0))}
+    rounding = "q = QuantizeLinear(new, s, z) d = DequantizeLinear(q, s, z) y = Neg(d)"
+    model = with_weights(text.replace("NODES", "y = Neg(new)"))
+    changed = with_weights(text.replace("NODES", rounding), **grid)
+    inputs = [{"x": np.tanh(normal(1, 8, seed=seed))} for seed in range(4)]
+    options = {"inputs": inputs, "steps": 12, "feed": {"new": "old"}, "metric": "sqnr", "at_least": 25}
+    result = library.repair(changed, output=tmp_path, original=model, **options)
+    assert library.compare(model, result.result, **options).verdict == "pass"
+
+
+@pytest.mark.parametrize("first", ["[first] a = Gemm", "a = MatMul"])
+def test_nodes_to_exclude_suit_the_dynamic_quantiser(first, tmp_path):
+    from onnxruntime.quantization import quantize_dynamic
+
+    u, x = normal(32, 32, scale=0.2), normal(32, 32, seed=1)
+    x[:, 0] *= 60
+    u[0] *= 0.01
+    text = f"g (float[N,32] x) => (float[N,32] y) {{ {first}(x, u) t = Tanh(a) [second] y = MatMul(t, v) }}"
+    model = with_weights(text, u=u, v=normal(32, 32, seed=2, scale=0.2))
+    goal = {"inputs": {"x": x}, "metric": "sqnr", "at_least": 30}
+    changed = dynamically_quantised(model, tmp_path)
+    result = library.repair(changed, output=tmp_path / "out", original=model, **goal)
+    assert any("bringup convert" in note for note in result.notes) == ("[" not in first)
+    library.convert(model, tmp_path / "named.onnx")
+    quantize_dynamic(
+        tmp_path / "named.onnx", tmp_path / "again.onnx", nodes_to_exclude=result.nodes_to_exclude
+    )
+    assert library.compare(model, tmp_path / "again.onnx", **goal).verdict == "pass"
 
 
 def test_the_cheapest_steps_are_free_ones_first_and_none_that_is_spare():

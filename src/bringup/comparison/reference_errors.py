@@ -4,8 +4,8 @@ import onnx_ir as ir
 
 from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.runner import BackendRunner, RunOptions
-from bringup.graph.copy import copy_model
-from bringup.graph.walk import graphs_of, name_of, writes
+from bringup.graph.cut import first_nodes
+from bringup.graph.walk import graphs_of, name_of
 from bringup.search.minimise import shortest_prefix
 from bringup.text import quote
 from bringup.values.arrays import Feeds
@@ -27,22 +27,12 @@ def _named_in(failure: RunFailure, model: ir.Model) -> ir.Node | None:
     return nodes.get(failure.culprit)
 
 
-def _head(model: ir.Model, count: int) -> ir.Model:
-    """A proper cut would need the types of its outputs, which an unknown operator does not give."""
-    made = copy_model(model)
-    graph = made.graph
-    graph.outputs.clear()
-    graph.remove(list(graph)[count:], safe=True)
-    graph.outputs.extend(value for node in graph for value in writes(node) if not value.uses())
-    return made
-
-
 def _first_that_fails(
     reference: BackendRunner, model: ir.Model, feeds: Feeds, failure: RunFailure
 ) -> ir.Node | None:
     def fails(count: int) -> bool:
         found = reference.run(
-            _head(model, count), [feeds], RunOptions(most_seconds=_MOST_SEARCHED_SECONDS)
+            first_nodes(model, count), [feeds], RunOptions(most_seconds=_MOST_SEARCHED_SECONDS)
         ).failure
         return found is not None and (found.kind, found.site) == (failure.kind, failure.site)
 

@@ -61,7 +61,7 @@ def print_check(result: CheckResult) -> None:
 def _print_precision(screen: Screen, result: CheckResult | Diagnosis) -> None:
     for name, value in result.metrics.items():
         scores = [sample.score for sample in result.samples if sample.score is not None]
-        worst = f", the mean of {len(scores):,}; the worst is {min(scores):.6g}" if len(scores) > 1 else ""
+        worst = f" over {len(scores):,} samples; the worst is {min(scores):.6g}" if len(scores) > 1 else ""
         screen.line((shorten(name, 40), "bold"), f" {value:.6g}{worst}", indent=2)
     if result.overflow:
         cure = "repair --original FLOAT32.onnx" if result.overflow.is_the_models else "repair"

@@ -14,7 +14,7 @@ from bringup.formats import hub
 from bringup.formats.opened import Opened
 from bringup.formats.sources import ModelSource, format_of, takes_params
 from bringup.graph.external import data_files
-from bringup.graph.load import load, notes_of, revalidate
+from bringup.graph.load import load, load_despite_malformed_nodes, notes_of, revalidate
 from bringup.graph.sniff import is_megengine
 from bringup.output import expanded
 from bringup.values.given import OneInput, input_files
@@ -27,6 +27,7 @@ class OpenRequest:
     params: OneInput | None
     dialect: str  # What the backend takes.
     steps: int  # How many it is to run. A format of fixed sizes must leave room for them.
+    may_be_broken: bool = False
 
     @property
     def path(self) -> Path:
@@ -35,16 +36,25 @@ class OpenRequest:
 
 
 def open_model(
-    source: ModelSource, params: OneInput | None = None, dialect: str = "onnx", steps: int | None = None
+    source: ModelSource,
+    params: OneInput | None = None,
+    dialect: str = "onnx",
+    steps: int | None = None,
+    *,
+    may_be_broken: bool = False,
 ) -> Opened:
-    """Open a model as ONNX, or as FX if that is the `dialect`, which only PyTorch's models can be."""
+    """Open a model as ONNX, or as FX if that is the `dialect`, which only PyTorch's models can be.
+
+    If it `may_be_broken` by the tool that made it, a malformed node is a finding, and not bad input.
+    """
     name = format_of(source)
     if params is not None and not takes_params(source):
         raise UsageError("--params binds the weights of a .relay file. Other models hold their own.")
-    return _OPENERS[name](OpenRequest(expanded(source), expanded(params), dialect, steps or 1))
+    return _OPENERS[name](OpenRequest(expanded(source), expanded(params), dialect, steps or 1, may_be_broken))
 
 
 def _open_onnx(request: OpenRequest) -> Opened:
+    read = load_despite_malformed_nodes if request.may_be_broken else load
     source = request.source
     files = []
     if isinstance(source, ir.Model):
@@ -54,10 +64,10 @@ def _open_onnx(request: OpenRequest) -> Opened:
         files.append(request.path)
         if _starts_as_megengine(files[0]):  # Its own tools ask for no suffix, so its files have any.
             return _open_megengine(request)
-        model = load(files[0])
+        model = read(files[0])
         label = os.fspath(source)
     else:
-        model = load(source)
+        model = read(source)
         label = "the model"
     return Opened(model, label, (*files, *data_files(model)), tuple(notes_of(model)))
 
@@ -95,4 +105,9 @@ def _open_megengine(request: OpenRequest) -> Opened:
     return open_megengine(request.path, os.fspath(request.source))
 
 
-_OPENERS = {"onnx": _open_onnx, "relay": _open_relay, "megengine": _open_megengine, "pytorch": _open_pytorch}
+_OPENERS = {
+    "onnx": _open_onnx,
+    "relay": _open_relay,
+    "megengine": _open_megengine,
+    "pytorch": _open_pytorch,
+}

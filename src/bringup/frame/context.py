@@ -153,6 +153,15 @@ class JobContext:
         made.source = replace(self.source, reference=self._trusting(backend, pool))
         return made
 
+    def pinning(self, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]) -> Self:
+        """Return a context that generates inputs at these sizes, where the user has pinned no others."""
+        if self._given:
+            return self
+        made = copy.copy(self)
+        source = self.source
+        made.source = replace(source, dims={**dims, **source.dims}, shapes={**shapes, **source.shapes})
+        return made
+
     def _trusting(self, backend: Backend, pool: Pool) -> BackendRunner:
         limit = TimeLimit(self._settings.timeout, is_trusted=True)
         return BackendRunner(backend, pool, self._files, limit, self._settings.jobs or room_for_jobs())

@@ -178,15 +178,19 @@ class Frame:
         beside: Sequence[ModelSource] = (),
         verify: bool = True,
         steps: int | None = None,
+        may_be_broken: bool = False,
     ) -> Opened:
         """`beside` are the job's other models, for which `--params` may be meant.
 
         With `verify`, this raises if the model is a conversion of ours that does not match its original.
+        `may_be_broken` is as in `formats.registry.open_model`.
         """
         import_onnx_ir()
         from bringup.formats.registry import open_model
 
-        opened = open_model(source, self._params_for(source, beside), dialect, steps)
+        opened = open_model(
+            source, self._params_for(source, beside), dialect, steps, may_be_broken=may_be_broken
+        )
         self._files += opened.files
         if verify and opened.original and opened.original.is_own_conversion:
             from bringup.comparison.conversion import require_own_conversion

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from bringup.graph.copy import Copier, graph_like, model_like
 from bringup.graph.external import is_large
-from bringup.graph.walk import constant_of, is_constant, reads
+from bringup.graph.walk import constant_of, is_constant, reads, writes
 
 
 class Cutter:
@@ -78,6 +78,20 @@ class Cutter:
         assert producer is not None
         self._nodes.append(Copier().node(producer))
         return self._nodes[-1].outputs[0]
+
+
+def first_nodes(model: ir.Model, size: int) -> ir.Model:
+    """A proper cut would need the types of its outputs, which an unknown operator does not give."""
+    graph = model.graph
+    if size == len(graph):
+        return model
+    copier = Copier()
+    inputs = [copier.value(value) for value in graph.inputs]
+    weights = [copier.value(value) for value in graph.initializers.values()]
+    nodes = [copier.node(node) for node in list(graph)[:size]]
+    ends = [value for node in nodes for value in writes(node) if not value.uses()]
+    used = [value for value in weights if value.uses() or value in inputs]
+    return model_like(model, graph_like(graph, inputs, ends, nodes, used))
 
 
 def initializer(name: str | None, tensor: ir.TensorProtocol) -> ir.Value:

@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
@@ -16,7 +17,7 @@ from bringup.graph.copy import TensorMap, copy_model
 from bringup.graph.external import HeldWeights, locate
 from bringup.graph.protos import from_proto, to_proto
 from bringup.graph.sniff import is_megengine, not_a_model
-from bringup.graph.validate import validate
+from bringup.graph.validate import isolate_malformed, validate
 from bringup.graph.walk import tensors
 from bringup.output import expanded
 from bringup.text import printable, shorten
@@ -24,12 +25,27 @@ from bringup.text import printable, shorten
 MAX_FILE_BYTES = 2**31 - 1  # Protobuf's limit. External data has none.
 MAX_TEXT_NESTING = 200
 _NOTES = "bringup.notes"
+_MADE_UP = "bringup.made_up_names"
 
 Source = str | os.PathLike[str] | bytes | IO[bytes] | IO[str] | onnx.ModelProto
 
 
 def load(source: Source) -> ir.Model:
     """Read and validate a model. Its nodes come back sorted and named; external data is read on use."""
+    return _load(source, _read)
+
+
+def load_despite_malformed_nodes(source: Source) -> ir.Model:
+    """As `load`, with a node of the domain `BROKEN` in place of each malformed one."""
+
+    def read(source: Source) -> onnx.ModelProto:
+        isolate_malformed(proto := _read(source))
+        return proto
+
+    return _load(source, read)
+
+
+def _load(source: Source, read: Callable[[Source], onnx.ModelProto]) -> ir.Model:
     path = None
     if isinstance(source, str) and "=>" in source and "{" in source and not os.path.exists(source):
         raise ModelError("This is ONNX text, where a path is expected. Read it with from_text.")
@@ -38,7 +54,7 @@ def load(source: Source) -> ir.Model:
     elif isinstance(name := getattr(source, "name", None), str) and os.path.isfile(name):
         path = Path(name)
     try:
-        return _convert(_read(source), lambda tensor: locate(tensor, path and path.absolute()))
+        return _convert(read(source), lambda tensor: locate(tensor, path and path.absolute()))
     except ModelError as error:
         raise ModelError(f"{path or 'The model'}: {error}") from error.__cause__
 
@@ -51,6 +67,11 @@ def from_text(text: str) -> ir.Model:
 def notes_of(model: ir.Model) -> list[str]:
     """Return what was repaired or assumed while the model was read."""
     return list(model.meta.get(_NOTES, ()))
+
+
+def made_up_names(model: ir.Model) -> frozenset[str]:
+    """Return the names that nodes were given while the model was read."""
+    return frozenset(model.meta.get(_MADE_UP, ()))
 
 
 def add_notes(model: ir.Model, notes: list[str]) -> None:
@@ -145,6 +166,7 @@ def _parse_text(text: str) -> onnx.ModelProto:
 @collector_paused()
 def _convert(proto: onnx.ModelProto, find_data: TensorMap) -> ir.Model:
     try:
+        given = {node.name for node in proto.graph.node}
         notes = validate(proto)
         model = from_proto(proto)
         if any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors(model)):
@@ -158,6 +180,7 @@ def _convert(proto: onnx.ModelProto, find_data: TensorMap) -> ir.Model:
         detail = shorten(printable(str(cause)), 200)
         raise ModelError(f"it is malformed ({detail}). Download or export it again.") from error
     add_notes(model, notes)
+    model.meta[_MADE_UP] = frozenset(node.name for node in proto.graph.node) - given
     return model
 
 

@@ -16,7 +16,40 @@ from bringup.graph.stored import AGAIN, check_attributes, check_external_places,
 from bringup.text import count, listing, quote, suggest
 
 MAX_NODES = 2_000_000
+_MOST_MALFORMED = 100
 MAX_NESTING = 30  # Protobuf itself stops at about 32 levels of If or Loop.
+BROKEN = "bringup.broken"  # The domain of a node that stands in for a malformed one.
+
+
+class NodeError(ModelError):
+    """One node makes the model malformed."""
+
+    def __init__(self, message: str, node: onnx.NodeProto | None = None) -> None:
+        super().__init__(message)
+        self.node = node
+
+
+def isolate_malformed(proto: onnx.ModelProto) -> None:
+    """Replace each malformed node by one that no runtime has, so that the rest can be read."""
+    for _ in range(_MOST_MALFORMED):
+        try:
+            validate(proto)
+        except NodeError as error:
+            node = error.node
+            assert node is not None
+            if node.domain == BROKEN:  # What is still wrong is the name of an output.
+                taken = {name for other in proto.graph.node if other is not node for name in other.output}
+                taken |= {value.name for value in (*proto.graph.input, *proto.graph.initializer)}
+                node.output[:] = [f"{name}_again" if name in taken else name for name in node.output]
+                continue
+            if not any(entry.domain == BROKEN for entry in proto.opset_import):
+                proto.opset_import.add(domain=BROKEN, version=1)
+            node.domain = BROKEN
+            node.doc_string = str(error).removesuffix(AGAIN).rstrip(". ")
+            node.ClearField("input")
+            node.ClearField("attribute")
+        else:
+            return
 
 
 def validate(proto: onnx.ModelProto) -> list[str]:
@@ -84,18 +117,20 @@ def _check_operators(proto: onnx.ModelProto) -> None:
     for body in all_bodies(proto):
         for node in body.node:
             if node.domain.replace("ai.onnx", "") not in domains:
-                raise ModelError(
+                raise NodeError(
                     f"node {quote(node.name)} is from the domain {quote(node.domain)}, "
-                    f"for which the model names no opset. {AGAIN}"
+                    f"for which the model names no opset. {AGAIN}",
+                    node,
                 )
             if node.domain not in ("", "ai.onnx") or (node.domain, node.op_type) in local:
                 continue
             # ONNX Runtime's tools write a few operators of their own into the default domain.
             if not onnx.defs.has(node.op_type) and ("", node.op_type) not in runtime_schemas():
                 known = (schema.name for schema in onnx.defs.get_all_schemas())
-                raise ModelError(
+                raise NodeError(
                     f"node {quote(node.name)} has the unknown operator {quote(node.op_type)}."
-                    f"{suggest(node.op_type, known)} A custom operator needs a domain of its own."
+                    f"{suggest(node.op_type, known)} A custom operator needs a domain of its own.",
+                    node,
                 )
 
 
@@ -148,9 +183,10 @@ def _sort(body: Body, outer: Mapping[str, int], depth: int) -> set[str]:
             needed |= _sort(inner, scope, depth + 1)
         for name in sorted(needed.difference(source)):
             if name not in outer:
-                raise ModelError(
+                raise NodeError(
                     f"node {quote(node.name)} reads {quote(name)}, which no node, input or "
-                    f"initializer produces (a dangling input). {AGAIN}"
+                    f"initializer produces (a dangling input). {AGAIN}",
+                    node,
                 )
             captured.add(name)
         producers = {source.get(name, -1) for name in needed} - {-1}
@@ -200,7 +236,7 @@ def _definitions(body: Body) -> dict[str, int]:
     for index, node in enumerate(body.node):
         for name in filter(None, node.output):
             if name in source:
-                raise ModelError(f"the value {quote(name)} is defined twice. {AGAIN}")
+                raise NodeError(f"the value {quote(name)} is defined twice. {AGAIN}", node)
             source[name] = index
     return source
 
@@ -224,7 +260,8 @@ def _reorder(body: Body, waiting: list[int], readers: Mapping[int, list[int]]) -
             at = back[at]
         cycle = list(path)[list(path).index(at) :]
         names = listing(quote(body.node[index].name) for index in reversed(cycle))
-        raise ModelError(f"its graph has a cycle through {names}. {AGAIN}")
+        # In a file that was in order, the first node of the cycle is the one that reads ahead.
+        raise NodeError(f"its graph has a cycle through {names}. {AGAIN}", body.node[min(cycle)])
     if order != sorted(order):
         nodes = [onnx.NodeProto.FromString(body.node[index].SerializeToString()) for index in order]
         body.ClearField("node")

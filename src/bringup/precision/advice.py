@@ -1,5 +1,10 @@
 """A repair in the terms of the user's own tools, so that they can make the same model again."""
 
+from collections.abc import Collection, Mapping
+
+import onnx_ir as ir
+
+from bringup.graph.load import made_up_names
 from bringup.graph.walk import name_of
 from bringup.precision.causes import is_half
 from bringup.precision.recipe import Recipe
@@ -7,6 +12,7 @@ from bringup.precision.recovery import Mix
 from bringup.precision.remedies import Kernels
 from bringup.precision.study import LayerEffects
 from bringup.results.rewrites import Change
+from bringup.text import listing, quote
 
 
 def changes_of(study: LayerEffects, mix: Mix) -> tuple[Change, ...]:
@@ -49,8 +55,23 @@ def nodes_to_exclude(study: LayerEffects, recipe: Recipe) -> tuple[str, ...]:
         )
     ]
     nodes = {node for layer in layers for node in layer.original.nodes}
-    return tuple(
-        name_of(node)
-        for node in pair.original.graph
-        if node in nodes and node.op_type not in ("Shape", "Size")
-    )
+    is_dynamic = any(node.op_type.startswith("DynamicQuantize") for node in pair.changed.model.graph)
+    names = []
+    for node in pair.original.graph:
+        if node in nodes and node.op_type not in ("Shape", "Size"):
+            names.append(name_of(node))
+            if is_dynamic and node.op_type == "Gemm":  # ONNX Runtime's quantiser first makes it a MatMul.
+                names.append(f"{node.name}_MatMul")
+    return tuple(names)
+
+
+def note_on_names(original: ir.Model, lists: Mapping[str, Collection[str]]) -> str:
+    """Say if a list has a name that the user's file lacks, which their tool would pass over in silence."""
+    unnamed = made_up_names(original)
+    for key, names in lists.items():
+        if lacking := [quote(name) for name in names if name in unnamed]:
+            return (
+                f"{key} has names that bringup made up for nodes with none: {listing(lacking, 3)}. Give your "
+                "tool the original with these names, as `bringup convert ORIGINAL -o named.onnx` writes it."
+            )
+    return ""

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +15,7 @@ from bringup.values.case import ArrayType, type_of
 _SKETCH = 256  # Elements of each value that are compared.
 _LEAST_SIZE = 8  # Fewer numbers than this can agree by chance.
 _NEAR = 0.3  # The relative distance within which two values may be one. 4-bit weights come close to it.
+_FAR_NEARER = 3
 _EQUAL = 1e-6
 _MASK = 5e3
 
@@ -75,13 +76,27 @@ class _Aligner:
     def by_names(self, aliases: Mapping[str, Sequence[str]]) -> None:
         """A name alone is not enough: tools number their values, and number them anew."""
         named = {name_of(value): value for value in self.original.types}
+        names = {name_of(value) for value in self.changed.types}
         for own in self.changed.types:
-            for other in (
+            for namesake in (
                 named[name] for name in (name_of(own), *aliases.get(name_of(own), ())) if name in named
             ):
-                is_same_node = name_of(maker_of(own)).startswith(name_of(maker_of(other)))
+                other = self._after_fold(own, namesake, names)
+                is_same_node = name_of(maker_of(own)).startswith(name_of(maker_of(namesake)))
                 if self._distance(own, other) < (np.inf if is_same_node else _NEAR) and self.pair(own, other):
                     break
+
+    def _after_fold(self, own: ir.Value, namesake: ir.Value, names: Container[str]) -> ir.Value:
+        """A Conv that takes in the BatchNormalization after it may keep its own output's name."""
+        best = namesake
+        value = namesake
+        while len(readers := value.consumers()) == 1 and not value.is_graph_output():
+            value = readers[0].outputs[0]
+            if value.name in names or value not in self.original.types:
+                break
+            if _FAR_NEARER * self._distance(own, value) < self._distance(own, best):
+                best = value
+        return best
 
     def by_places(self) -> None:
         """Where one operator makes both values of a pair, its operands are pairs too, if they are near."""

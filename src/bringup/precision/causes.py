@@ -1,7 +1,7 @@
 """Why a layer loses accuracy, in words, from its values in the original and the format that it has now."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -14,16 +14,17 @@ from bringup.precision.layers import Layer
 from bringup.precision.quantisers import array_of
 from bringup.precision.result import Cause
 from bringup.precision.study import LayerEffects
-from bringup.precision.weights import Weight
+from bringup.precision.weights import Weight, bias_error
 from bringup.results.drawings import Histogram
 from bringup.text import listing, share
-from bringup.values.arrays import Array, is_float, largest_finite, norm
+from bringup.values.arrays import Array, epsilon, is_float, largest_finite, norm
 
 _BINS = 64
 # Outliers are a cause if, without this share of the values at each end, the range is so many times too
 # wide. The second is for a whole channel of them.
 _OUTLIERS = ((0.001, 3), (0.03, 16))
 _UNEVEN = 3  # How much larger than the median channel of a weight the largest may be.
+_UNUSED = 1 / 16  # A range of which values reach only this share was not set by their like.
 _UNIFORM = Grid(np.array(1, np.float32), np.array(0, np.uint8))
 
 
@@ -53,6 +54,10 @@ def explain(study: LayerEffects, layer: Layer) -> Explained:
             return _of_grid("its output" if layer.original.nodes else "its input", values, grid)
     if is_half(study, layer):
         return _of_float16(study, layer)
+    if weight and isinstance(values, np.ndarray) and values.size:
+        rounding = _loss(weight.dequantised, weight.floats) * norm(values) / values.size**0.5
+        if (error := bias_error(layer)) > rounding:
+            return Explained("other-weights", f"its bias is off by {error:.2g}, which is more than rounding")
     if (dynamic := _dynamically_quantised(study, layer)) is not None:
         grid = _UNIFORM.spanning(float(dynamic.min(initial=0)), float(dynamic.max(initial=0)))
         if weight is None or _loss(grid.applied(dynamic), dynamic) > _loss(weight.dequantised, weight.floats):
@@ -96,7 +101,9 @@ def _loss(held: Array, true: Array) -> float:
 
 def _of_grid(what: str, values: Array, grid: Grid) -> Explained:
     if not grid.is_plain:
-        return Explained("too-few-steps", f"{what} is rounded to {grid.bits} bits")
+        return _of_ranges(what, values, grid) or Explained(
+            "too-few-steps", f"{what} is rounded to {grid.bits} bits"
+        )
     finite = values[np.isfinite(values)]
     plain = without_masks(sampled(finite, 1 << 18))
     (low, high) = grid.bounds
@@ -140,19 +147,43 @@ def _of_grid(what: str, values: Array, grid: Grid) -> Explained:
     return Explained("too-few-steps", sentence, histogram)
 
 
+def _of_ranges(what: str, values: Array, grid: Grid) -> Explained | None:
+    """Say what is wrong with the ranges of a grid of floats, or of one with a scale for each channel."""
+    if (spread := grid.spread_over(values)) is None:
+        return None
+    scale, zero = (one.astype(np.float64) for one in spread)
+    plain = without_masks(values)
+    values = np.where(np.isfinite(values) & (values >= plain.min(initial=0)), values, 0).astype(np.float64)
+    low, high = ((level - zero) * scale for level in grid.levels)
+    excess = values - np.clip(values, low, high)
+    steps = epsilon(grid.zero.dtype) * np.abs(values) if is_float(grid.zero.dtype) else scale
+    rounding = np.broadcast_to(steps, values.shape) / 12**0.5
+    if norm(excess) > norm(rounding):
+        return Explained(
+            "clipping", f"{share(np.mean(excess != 0))} of {what} is clipped: a range is too narrow"
+        )
+    reach = float(np.max(np.abs(values) / np.maximum(high, -low), initial=0))
+    if not is_float(grid.zero.dtype) and reach < _UNUSED:
+        return Explained("outlier", f"{what} fills only {share(reach)} of ranges that other values set")
+    return None
+
+
 def _of_weight(weight: Weight) -> Explained:
     grid = weight.grid
     floats = weight.floats
-    errors = np.abs(weight.dequantised - floats)
     if not grid.is_plain:
-        if errors.max() > grid.step:
+        if not weight.is_only_rounded:
             return Explained(
                 "other-weights",
                 f"its weight is {share(_loss(weight.dequantised, floats))} off, which is more than rounding",
             )
-        return Explained(
+        return _of_ranges("its weight", floats, grid) or Explained(
             "too-few-steps", "its weight is rounded to 8 bits, with a scale for each channel already"
         )
+    # Fewer than 8 bits are stored in 8, so the ends of the grid are where the integers stop.
+    ends = float(weight.integers.min()), float(weight.integers.max())
+    if np.abs(weight.dequantised - grid.applied(floats)).max() > 1.5 * grid.step:
+        grid = replace(grid, clip=ends)
     if np.abs(weight.dequantised - grid.applied(floats)).max() > 1.5 * grid.step:
         return Explained(
             "other-weights",

@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from bringup.values.arrays import Array, is_float
+from bringup.values.arrays import Array, is_float, limits_of
 
 _LEAST_MASK = 5e3  # BERT's mask, -10,000, is the mildest in use.
 _SHRINKS = np.geomspace(1, 1 / 64, 25)  # The ranges that are tried, as shares of the whole one.
@@ -21,6 +20,7 @@ class Grid:
     zero: Array  # Its type is that of the quantised values.
     attributes: dict[str, Any] = field(default_factory=dict)  # Of the QuantizeLinear, such as `axis`.
     domain: str = ""
+    clip: tuple[float, float] | None = None  # The levels, where a Clip leaves fewer than the type has.
 
     @property
     def is_plain(self) -> bool:
@@ -28,8 +28,16 @@ class Grid:
         return self.scale.size == 1 and not is_float(self.zero.dtype)
 
     @property
+    def levels(self) -> tuple[float, float]:
+        """The least and the greatest quantised value."""
+        limits = limits_of(self.zero.dtype)
+        return self.clip or (float(limits.min), float(limits.max))
+
+    @property
     def bits(self) -> int:
-        return 8 if is_float(self.zero.dtype) else int(_limits(self.zero.dtype).bits)
+        if self.clip:
+            return max(1, int(self.clip[1] - self.clip[0]).bit_length())
+        return int(limits_of(self.zero.dtype).bits)
 
     @property
     def step(self) -> float:
@@ -37,9 +45,36 @@ class Grid:
 
     @property
     def bounds(self) -> tuple[float, float]:
-        limits = _limits(self.zero.dtype)
+        least, most = self.levels
         zero = int(self.zero.flat[0])
-        return (int(limits.min) - zero) * self.step, (int(limits.max) - zero) * self.step
+        return (least - zero) * self.step, (most - zero) * self.step
+
+    def spread_over(self, values: Array) -> tuple[Array, Array] | None:
+        """Return the scale and the zero point that each of the values has, or None if they do not fit."""
+        scale = self.scale
+        zero = self.zero.astype(scale.dtype)
+        if scale.size == 1:
+            return scale.reshape(()), zero.reshape(())
+        axis = self._setting("axis", 1)
+        if not -values.ndim <= axis < values.ndim or zero.shape != scale.shape:
+            return None
+        if block := self._setting("block_size", 0):
+            places = np.arange(values.shape[axis]) // block
+            return scale.take(places, axis), zero.take(places, axis)
+        shape = [-1 if at == axis % values.ndim else 1 for at in range(values.ndim)]
+        return (scale.reshape(shape), zero.reshape(shape)) if scale.size == values.shape[axis] else None
+
+    def integers_of(self, values: Array) -> Array | None:
+        """Return what QuantizeLinear gives, if that is integers."""
+        if is_float(self.zero.dtype) or (spread := self.spread_over(values)) is None:
+            return None
+        scale, zero = spread
+        with np.errstate(all="ignore"):
+            steps = np.rint(values / scale).astype(np.float64) + zero
+            return np.asarray(np.clip(steps, *self.levels)).astype(self.zero.dtype)
+
+    def _setting(self, name: str, default: int) -> int:
+        return int(self.attributes[name].as_int()) if name in self.attributes else default
 
     def applied(self, values: Array) -> Array:
         with np.errstate(all="ignore"):
@@ -47,9 +82,8 @@ class Grid:
 
     def spanning(self, low: float, high: float, dtype: Any = None) -> Grid:
         """Return a grid like this for another range. A signed one that is centred on 0 stays so."""
-        dtype = np.dtype(dtype or self.zero.dtype)
-        least = int(_limits(dtype).min)
-        most = int(_limits(dtype).max)
+        made = replace(self, zero=self.zero.astype(dtype), clip=None) if dtype else self
+        least, most = made.levels
         low = min(low, 0.0)
         high = max(high, 0.0)
         if least < 0 and not self.zero.any():
@@ -59,7 +93,7 @@ class Grid:
             step = (high - low) / (most - least) or 1.0
             zero = round(least - low / step)
         return replace(
-            self, scale=np.array(step, self.scale.dtype), zero=np.array(zero, dtype), attributes={}
+            made, scale=np.array(step, self.scale.dtype), zero=np.array(zero, made.zero.dtype), attributes={}
         )
 
     def fitted(self, values: Array) -> Grid:
@@ -74,11 +108,7 @@ class Grid:
 
     def with_16_bits(self, values: Array) -> Grid:
         low, high = _span(values)  # With 256 times the steps, room to spare costs next to nothing.
-        return self.spanning(2 * low, 2 * high, np.int16 if _limits(self.zero.dtype).min < 0 else np.uint16)
-
-
-def _limits(dtype: Any) -> Any:
-    return ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+        return self.spanning(2 * low, 2 * high, np.int16 if limits_of(self.zero.dtype).min < 0 else np.uint16)
 
 
 def _span(values: Array) -> tuple[float, float]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import time
-from typing import TYPE_CHECKING
 
 from bringup.backends.registry import BackendSpec
 from bringup.formats.sources import ModelSource
@@ -23,12 +22,6 @@ from bringup.frame.wiring import (
 )
 from bringup.precision.result import ModelComparison
 
-if TYPE_CHECKING:
-    from bringup.frame.context import JobContext
-    from bringup.precision.model_pair import ModelPair
-    from bringup.precision.study import LayerEffects
-
-_EXPLAINED = 16  # For so many layers a run tells whether the weights or the quantiser do the harm.
 _RANKING_SHARE = 0.8  # Of a budget. The rest is for explaining the layers that were measured.
 
 
@@ -58,21 +51,19 @@ def compare(
     tested = open_backend(frame.settings.reference if backend is None else backend)
     context = frame.start(original, require_onnx(tested, "compare two models"), beside=[changed])
     from bringup.precision.model_pair import ModelPair
-    from bringup.precision.ranking import alignment_of, ranked_layers
+    from bringup.precision.ranking import Ranking, rank_layers
 
-    opened = frame.open_model(changed, beside=[original])
+    opened = frame.open_model(changed, beside=[original], may_be_broken=True)
     folder = None if output is None else frame.output_folder(output)
-    pair = ModelPair.of(context.prepare(), context.source, opened.model, has_backend=backend is not None)
+    pair = ModelPair.of(context, opened.model, has_backend=backend is not None)
     comparison, share = pair.compare_all()
     # The verdict is known by now, so whatever ends the ranking takes nothing from it.
     deadline = frame.started + _RANKING_SHARE * (frame.settings.budget or math.inf)
-    found = None
+    ranking = None
     with frame.stoppable():
-        found, notes = _study(frame, context, pair, deadline)
-    if found is None:
-        notes = [f"No layer is ranked. {frame.why_stopped}"]
-    layers = ranked_layers(found) if found else []
-    first = min(layers, key=lambda layer: layer.depth, default=None)
+        ranking = rank_layers(pair, comparison, deadline, frame.progress)
+    ranking = ranking or Ranking(notes=(f"No layer is ranked. {frame.why_stopped}",))
+    notes = [comparison.doubt, *ranking.notes, *pair.notes, *opened.notes]
     result = ModelComparison(
         comparison.verdict,
         context.labels[0],
@@ -80,28 +71,14 @@ def compare(
         context.labels[2],
         pair.criterion,
         comparison.metrics,
-        tuple(layers),
-        first.place if first else None,
-        *(alignment_of(found) if found else (0, 0)),
+        ranking.layers,
+        ranking.first_difference,
+        ranking.aligned,
+        ranking.values,
         backend=share,
         samples=comparison.results,
         finished=frame.finished and time.monotonic() < deadline,
         seconds=frame.seconds,
-        **context.caveats(comparison, filter(None, [comparison.doubt, *notes, *opened.notes])),
+        **context.caveats(comparison, filter(None, notes)),
     )
     return frame.publish(folder, result, "precision/report")
-
-
-def _study(
-    frame: Frame, context: JobContext, pair: ModelPair, deadline: float
-) -> tuple[LayerEffects, list[str]]:
-    """Return each layer's effect, and the notes on them."""
-    from bringup.comparison.low_precision import find_overflow
-    from bringup.precision.ranking import caveats
-    from bringup.precision.study import study
-
-    meter = pair.meter(pair.check.samples, frame.progress)
-    overflow = find_overflow(context.reference, pair.changed, meter.samples[0].case.feeds, 0.0)
-    error = meter.measure(pair.changed.model, {}).error
-    found = study(context.source.graph.model, pair.changed.model, meter, deadline, _EXPLAINED)
-    return found, [*([str(overflow)] if overflow else []), *caveats(found, error)]

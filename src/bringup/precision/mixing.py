@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Literal
 
+import numpy as np
 import onnx_ir as ir
 
 from bringup.errors import ModelError
@@ -21,9 +22,8 @@ from bringup.precision.alignment import maker_of
 from bringup.precision.grids import Grid
 from bringup.precision.layers import Layer, Pair
 from bringup.precision.operator_form import CONTRIB, PER_AXIS_OPSET, SIXTEEN_BIT_OPSET
-from bringup.precision.quantisers import array_of
 from bringup.precision.recipe import Recipe
-from bringup.precision.weights import Operand, Weight
+from bringup.precision.weights import BIASED, Operand, Weight, dequantised_bias
 from bringup.values.arrays import Array
 
 # One change that can be made or not: a layer's region, by the layer's name, or a quantiser, by its own.
@@ -119,10 +119,8 @@ class _Mixer:
                 self._axes[weight.node] = weight.axis
         # Runtimes take an int32 bias to be on the product of the other two scales, so it goes if they change.
         if is_new or any(name in recipe.grids for name in self._pair.operand_quantisers(layer)):
-            for node in (
-                one for one in layer.changed.nodes if one.op_type in ("Conv", "ConvTranspose", "Gemm")
-            ):
-                if len(node.inputs) > 2 and (bias := _dequantised(node.inputs[2])) is not None:
+            for node in (one for one in layer.changed.nodes if one.op_type in BIASED):
+                if len(node.inputs) > 2 and (bias := dequantised_bias(node.inputs[2])) is not None:
                     self._operands[node, 2] = bias
 
     def _add_region(self, layer: Layer) -> None:
@@ -165,7 +163,7 @@ class _Mixer:
         grid: Grid | None = self._recipe.grids.get(name, own)
         if grid is None:
             return value
-        domain = grid.domain or (self._domain_for(SIXTEEN_BIT_OPSET) if grid.bits > own.bits else "")
+        domain = grid.domain or (self._domain_for(SIXTEEN_BIT_OPSET) if grid.bits > max(8, own.bits) else "")
         scale = self._constant(f"{value.name}_scale", grid.scale)
         zero = self._constant(f"{value.name}_zero_point", grid.zero)
         shared = {key: one for key, one in grid.attributes.items() if key in ("axis", "block_size")}
@@ -173,6 +171,9 @@ class _Mixer:
             emit("QuantizeLinear", value, scale, zero, domain=domain, **grid.attributes),
             f"{value.name}_quantized",
         )
+        if grid.clip:
+            ends = (self._constant(f"{value.name}_end", np.array(end, grid.zero.dtype)) for end in grid.clip)
+            integers = self._named(emit("Clip", integers, *ends), f"{value.name}_clipped")
         return self._named(
             emit("DequantizeLinear", integers, scale, zero, domain=domain, **shared),
             f"{value.name}_dequantized",
@@ -282,14 +283,3 @@ def _unused(name: str, taken: set[str]) -> str:
         name += "_"
     taken.add(name)
     return name
-
-
-def _dequantised(value: ir.Value | None) -> Array | None:
-    node = None if value is None else value.producer()
-    if node is None or node.op_type != "DequantizeLinear":
-        return None
-    integers = array_of(node.inputs[0])
-    scale = array_of(node.inputs[1])
-    if integers is None or scale is None or integers.dtype != "int32":
-        return None
-    return (integers * scale).astype(scale.dtype)

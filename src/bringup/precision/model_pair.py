@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -12,27 +12,30 @@ from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.compare import Policy, Side, compare_all, compare_outputs
 from bringup.comparison.delegation import with_host_noted
 from bringup.comparison.first_check import ModelCheck
-from bringup.comparison.low_precision import default_tolerance
 from bringup.comparison.outcomes import Comparison
 from bringup.comparison.runner import BackendRunner
 from bringup.comparison.samples import Sample, SampleSource
-from bringup.errors import ModelError
-from bringup.graph.walk import nested_nodes
+from bringup.errors import InputError
+from bringup.frame.context import JobContext
+from bringup.graph.shapes import describe, dims_of, fits
+from bringup.graph.walk import name_of, real_inputs
+from bringup.precision.breakage import Breakage, find_breakage
+from bringup.precision.criterion import criterion_of, is_quantised, policy_for
 from bringup.precision.effects import EffectMeter
-from bringup.precision.interface import with_interface_of
+from bringup.precision.interface import fixed_sizes, pins_for, with_interface_of
 from bringup.precision.result import BackendShare
-from bringup.precision.samples import for_ranking
+from bringup.precision.samples import beyond_any_range, every_sample, for_ranking
 from bringup.results.samples import Progress
 from bringup.search.failure import is_fault
-from bringup.text import shorten
+from bringup.text import listing, printable, quote
 from bringup.values.arrays import Feeds
-from bringup.values.metrics import BUILT_IN, Metric, mean, sqnr
+from bringup.values.metrics import mean
 from bringup.values.powers import relative_error
 
-# For a quantised model, where no tolerance for single elements makes sense. It is a cosine of about 0.98,
-# and unlike a cosine it sees a wrong scale.
-_QUANTISED = Metric("sqnr", sqnr, 14.0, looks_for_ruin=True)
-_QUANTISERS = re.compile(r"uantize|QLinear|QGemm|QAttention|Integer|NBits|Bnb4")
+_FIXED = "The changed model takes only {}, where the original is dynamic."
+_SATURATED = (
+    "A quantiser has no NaN, and saturates past its range, so these special values were left out: {}."
+)
 
 
 @dataclass(frozen=True)
@@ -42,31 +45,31 @@ class ModelPair:
     changed: GraphAnalysis  # With the original's inputs and outputs.
     backend: BackendRunner | None
     policy: Policy
+    given: ir.Model  # The changed model as it came.
+    notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(
-        cls, check: ModelCheck, source: SampleSource, changed: ir.Model, *, has_backend: bool
-    ) -> ModelPair:
-        check = check.with_steps_as_samples()
-        graph = GraphAnalysis(with_interface_of(changed, source.graph.model))
-        policy = check.policy
-        tolerance = default_tolerance(policy.tolerance, graph, 0.0)
-        metric = policy.metric
-        has_bounds = tolerance.rtol is not None or tolerance.atol is not None
-        others = [Metric(name, function) for name, function in BUILT_IN.items()]
-        is_quantised = _quantisers(graph.model) > _quantisers(source.graph.model)
-        if is_quantised and not has_bounds and (metric is None or metric.at_least is None):
-            metric, others = _QUANTISED, [*others, *filter(None, [metric])]
-        policy = replace(
-            policy, tolerance=tolerance, metric=metric, other_metrics=tuple(others), random="skipped"
+    def of(cls, context: JobContext, changed: ir.Model, *, has_backend: bool) -> ModelPair:
+        """`context` is that of the original. This runs it on the first samples."""
+        original = context.source.graph.model
+        graph = GraphAnalysis(with_interface_of(changed, original))
+        sizes = fixed_sizes(original, changed)
+        context = context.pinning(*pins_for(original, sizes))
+        check = context.prepare().with_steps_as_samples()
+        source = context.source
+        fixed = listing((printable(name + describe(dims)) for name, dims in sizes.items()), 3)
+        notes = [_FIXED.format(fixed)] if sizes else []
+        if is_quantised(graph.model, original) and (beyond := beyond_any_range(check.samples)):
+            check = replace(check, samples=[sample for sample in check.samples if sample not in beyond])
+            notes.append(_SATURATED.format(listing((sample.label for sample in beyond), 3)))
+        backend = check.actual.runner if has_backend else None
+        return cls(
+            check, source, graph, backend, policy_for(check.policy, original, graph), changed, tuple(notes)
         )
-        return cls(check, source, graph, check.actual.runner if has_backend else None, policy)
 
     @property
     def criterion(self) -> str:
-        if (metric := self.policy.metric) and metric.at_least is not None:
-            return f"{metric.name} at least {metric.at_least:g}"
-        return "each element within the tolerance"
+        return criterion_of(self.policy)
 
     @property
     def reference(self) -> BackendRunner:
@@ -91,13 +94,34 @@ class ModelPair:
         plain = compare_all(
             check.expected, Side(self.changed, self.reference), check.samples, check.later, self.policy
         )
-        require_outputs(plain, "The reference cannot run the changed model")
-        if self.backend is None:
+        if self.backend is None or plain.has_errors:
             return plain, None
         actual = Side(self.changed, self.backend)
         whole = compare_all(check.expected, actual, check.samples, check.later, self.policy)
         whole = with_host_noted(whole, actual, check.samples[0].case.feeds)
         return whole, None if whole.has_errors else self._share(plain, whole)
+
+    def failing_first(self, comparison: Comparison) -> list[Sample]:
+        """Return the samples at hand, after one that fails: the others may not show the cause."""
+        worst = comparison.worst
+        # Later samples may be far larger, so the first is kept if it fails too.
+        if worst is None or (worst.outputs and comparison.results[0].kind):
+            return list(self.check.samples)
+        with closing(every_sample(self.check.samples, self.check.later)) as every:
+            first = next((sample for sample in every if sample.label == worst.label), self.check.samples[0])
+        return [first, *(sample for sample in self.check.samples if sample is not first)]
+
+    def breakage(self, comparison: Comparison) -> Breakage | None:
+        """Say why the reference cannot run the changed model, if that is why a comparison has errors."""
+        if not comparison.has_errors:
+            return None
+        sample = self.failing_first(comparison)[0]
+        _require_fit(self.changed.model, sample)
+        found = find_breakage(self.reference, self.source.graph, self.changed.model, sample.case.feeds)
+        return found if found.breaks else None
+
+    def with_changed(self, model: ir.Model) -> ModelPair:
+        return replace(self, changed=GraphAnalysis(model))
 
     def _share(self, plain: Comparison, whole: Comparison) -> BackendShare:
         assert self.backend is not None
@@ -130,12 +154,12 @@ class ModelPair:
         )
 
 
-def require_outputs(comparison: Comparison, complaint: str) -> None:
-    if comparison.has_errors:
-        message = next(result.message for result in comparison.results if result.kind and not result.outputs)
-        raise ModelError(f"{complaint}: {shorten(message, 400)} Check that it suits these inputs.")
-
-
-def _quantisers(model: ir.Model) -> int:
-    nodes = [*model.graph, *(node for function in model.functions.values() for node in function)]
-    return sum(bool(_QUANTISERS.search(node.op_type)) for node in nested_nodes(nodes))
+def _require_fit(model: ir.Model, sample: Sample) -> None:
+    """Sizes that the changed model was never meant for are the inputs' fault, and no node's."""
+    for value in real_inputs(model.graph):
+        shape = sample.shapes.get(name_of(value))
+        if shape is not None and not fits(dims_of(value), shape):
+            raise InputError(
+                f"The changed model takes {quote(value.name)} as {printable(describe(dims_of(value)))}, and "
+                f"{sample.label} has {list(shape)}. Give that size with --inputs, --dim or --shape."
+            )

@@ -6,17 +6,18 @@ What is left stays near its original, however bad they are.
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
 from bringup.graph.copy import copy_model
+from bringup.graph.cut import initializer
 from bringup.graph.emit import NodeList
 from bringup.graph.external import in_memory
 from bringup.graph.flow import needed_for
 from bringup.graph.operators import Trait, has_trait
-from bringup.graph.walk import constant_of, is_constant, name_of, writes
+from bringup.graph.walk import constant_of, name_of, writes
 from bringup.precision.grids import Grid
 from bringup.precision.operator_form import expand_operator_form
 from bringup.values.arrays import Array
@@ -46,17 +47,20 @@ def strip_quantisers(changed: ir.Model, original: ir.Model) -> Stripped:
     stripper = _Stripper(model, makers)
     for node in list(model.graph):
         stripper.visit(node)
-    needed = needed_for(model.graph.outputs)
-    model.graph.remove([node for node in model.graph if node not in needed], safe=True)
-    for name in [
-        name
-        for name, value in model.graph.initializers.items()
-        if not (value.uses() or value.is_graph_input() or value.is_graph_output())
-    ]:
-        del model.graph.initializers[name]
+    needed = drop_unneeded(model.graph)
     grids = {name_of(value): grid for value, grid in stripper.grids.items() if value.producer() in needed}
     aliases = {name_of(value): names for value, names in stripper.aliases.items()}
     return Stripped(model, grids, aliases, was_operator_form)
+
+
+def drop_unneeded(graph: ir.Graph) -> set[ir.Node]:
+    """Remove the nodes and weights that no output needs. Return the nodes that are left."""
+    needed = needed_for(graph.outputs)
+    graph.remove([node for node in graph if node not in needed], safe=True)
+    for name, value in list(graph.initializers.items()):
+        if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
+            del graph.initializers[name]
+    return needed
 
 
 class _Stripper:
@@ -84,16 +88,16 @@ class _Stripper:
 
     def _quantise(self, node: ir.Node, value: ir.Value, emit: NodeList) -> None:
         own = self._makers.get(name_of(node.outputs[0]))
-        if (
-            is_constant(value)
-            or (grid := _grid_of(node)) is None
-            or (own is not None and own.op_type == node.op_type)
-        ):
+        if (grid := grid_of(node)) is None or (own is not None and own.op_type == node.op_type):
             return
-        readers = (reader for reader in node.outputs[0].consumers() if reader.op_type == "DequantizeLinear")
+        quantised, grid = _with_clip(node.outputs[0], grid)
+        if (weight := array_of(value)) is not None:
+            self._store(quantised, grid.integers_of(weight))
+            return
+        readers = (reader for reader in quantised.consumers() if reader.op_type == "DequantizeLinear")
         names = [
             name_of(value),
-            *_float_names(node.outputs[0]),
+            *_float_names(quantised),
             *(name_of(reader.outputs[0]) for reader in readers),
         ]
         activated = value
@@ -107,7 +111,15 @@ class _Stripper:
                 value.name = name_of(emit.value()) if value.name == name else value.name
         self.aliases[value] += names
         self.grids[marker := emit("Identity", activated)] = grid
-        self._floats[node.outputs[0]] = marker, grid
+        self._floats[quantised] = marker, grid
+
+    def _store(self, quantised: ir.Value, integers: Array | None) -> None:
+        """A float weight behind a quantiser is the same as its integers, which most tools store."""
+        if integers is not None and not quantised.is_graph_output():
+            stored = initializer(quantised.name, ir.Tensor(integers))
+            quantised.name = self._names.value().name
+            self._graph.register_initializer(stored)
+            quantised.replace_all_uses_with(stored)
 
     def _dropped_activation(self, value: ir.Value, names: list[str], grid: Grid) -> ir.Node | None:
         """Return the original's Relu or Clip that the ends of a grid do the work of here.
@@ -139,7 +151,7 @@ class _Stripper:
 
     def _read_quantised(self, node: ir.Node, value: ir.Value, grid: Grid, emit: NodeList) -> None:
         if node.op_type == "DequantizeLinear":
-            own = _grid_of(node)
+            own = grid_of(node)
             if own and np.array_equal(own.scale, grid.scale) and np.array_equal(own.zero, grid.zero):
                 self._replace(node.outputs[0], value, emit)
         elif has_trait(node.op_type, Trait.MEASURES):
@@ -170,7 +182,7 @@ class _Stripper:
         dequantised.replace_all_uses_with(value, replace_graph_outputs=True)
 
 
-def _grid_of(node: ir.Node) -> Grid | None:
+def grid_of(node: ir.Node) -> Grid | None:
     given = node.inputs[2] if len(node.inputs) > 2 else None
     scale = array_of(node.inputs[1])
     zero = array_of(given)
@@ -181,6 +193,17 @@ def _grid_of(node: ir.Node) -> Grid | None:
         zero = np.zeros(scale.shape, dtype.numpy() if node.op_type == "QuantizeLinear" else np.uint8)
     attributes = {key: value for key, value in node.attributes.items() if key != "output_dtype"}
     return Grid(scale, zero, attributes, node.domain)
+
+
+def _with_clip(quantised: ir.Value, grid: Grid) -> tuple[ir.Value, Grid]:
+    """ONNX lacks most widths under 8 bits, so they are written as a Clip of the integers."""
+    readers = quantised.consumers()
+    if len(readers) != 1 or readers[0].op_type != "Clip" or quantised.is_graph_output():
+        return quantised, grid
+    if (bounds := _bounds_of(readers[0])) is None:
+        return quantised, grid
+    least, most = grid.levels
+    return readers[0].outputs[0], replace(grid, clip=(max(least, bounds[0]), min(most, bounds[1])))
 
 
 def _bounds_of(node: ir.Node) -> tuple[float, float] | None:

@@ -1,15 +1,78 @@
-"""A study's layers as `compare` reports them."""
+"""The layers of a changed model as `compare` reports them, the worst first."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from bringup.comparison.low_precision import find_overflow
+from bringup.comparison.outcomes import Comparison
+from bringup.errors import UndecidedError
 from bringup.graph.walk import name_of, operations, writes
+from bringup.precision.breakage import Break
 from bringup.precision.causes import Explained, explain
 from bringup.precision.effects import Effect
 from bringup.precision.layers import Layer
+from bringup.precision.model_pair import ModelPair
 from bringup.precision.result import LayerEffect, blame_of
 from bringup.precision.study import NOISE, LayerEffects
+from bringup.precision.study import study as study_layers
+from bringup.results.samples import Progress
 from bringup.search.ranking import harm_of
 from bringup.text import count
 
 _LARGE_REGION = 12  # Nodes. The usual fusions, such as a LayerNorm's, have fewer.
+_EXPLAINED = 16  # For so many layers a run tells whether the weights or the quantiser do the harm.
+_UNMENDED = "No way was found to run the model past that, so nothing after it was looked at."
+_MENDED = "With that mended, it {} the criterion."
+
+
+@dataclass(frozen=True)
+class Ranking:
+    layers: tuple[LayerEffect, ...] = ()
+    aligned: int = 0
+    values: int = 0
+    notes: tuple[str, ...] = ()
+
+    @property
+    def first_difference(self) -> str | None:
+        return min(self.layers, key=lambda layer: layer.depth).place if self.layers else None
+
+
+def rank_layers(
+    pair: ModelPair, comparison: Comparison, deadline: float, on_progress: Callable[[Progress], None] | None
+) -> Ranking:
+    """`comparison` is that of the pair. Raises UndecidedError if its models cannot be mixed."""
+    if (breakage := pair.breakage(comparison)) is None:
+        return _by_effect(pair, comparison, deadline, on_progress)
+    broken = tuple(map(_of_break, breakage.breaks))
+    if breakage.mended is None:
+        return Ranking(broken, notes=(_UNMENDED,))
+    pair = replace(pair.with_changed(breakage.mended), backend=None)
+    comparison, _ = pair.compare_all()
+    if comparison.verdict == "pass":
+        return Ranking(broken, notes=(_MENDED.format("meets"),))
+    try:
+        rest = _by_effect(pair, comparison, deadline, on_progress)
+    except UndecidedError as stop:
+        return Ranking(broken, notes=(f"No other layer is ranked. {stop}",))
+    return replace(rest, layers=(*broken, *rest.layers), notes=(_MENDED.format("still misses"), *rest.notes))
+
+
+def _of_break(found: Break) -> LayerEffect:
+    blame = blame_of(found.cause)
+    return LayerEffect(
+        (found.node,), (found.op,), found.value, 1.0, found.cause, blame, found.sentence, found.depth
+    )
+
+
+def _by_effect(
+    pair: ModelPair, comparison: Comparison, deadline: float, on_progress: Callable[[Progress], None] | None
+) -> Ranking:
+    meter = pair.meter(pair.failing_first(comparison), on_progress)
+    overflow = find_overflow(pair.reference, pair.changed, meter.samples[0].case.feeds, 0.0)
+    error = meter.measure(pair.changed.model, {}).error
+    found = study_layers(pair.source.graph.model, pair.changed.model, meter, deadline, _EXPLAINED)
+    notes = (*([str(overflow)] if overflow else []), *caveats(found, error))
+    return Ranking(tuple(ranked_layers(found)), *alignment_of(found), notes)
 
 
 def ranked_layers(study: LayerEffects) -> list[LayerEffect]:

@@ -13,15 +13,20 @@ from bringup.comparison.outcomes import Comparison
 from bringup.comparison.runner import BackendRunner
 from bringup.comparison.samples import Batches, Sample
 from bringup.errors import OutOfTimeError, UndecidedError
+from bringup.graph.interface import fix_dims
 from bringup.graph.save import weight_bytes
+from bringup.graph.walk import opset_of
+from bringup.precision.interface import fixed_sizes, pins_for, with_interface_of
 from bringup.precision.ladder import RemedyStep, cheapest, in_order
 from bringup.precision.mixing import mixed
-from bringup.precision.model_pair import ModelPair, require_outputs
+from bringup.precision.model_pair import ModelPair
+from bringup.precision.opsets import at_opset
 from bringup.precision.recipe import Recipe, merged
 from bringup.precision.remedies import PrecisionFixes, Remedy
 from bringup.precision.result import Tradeoff
-from bringup.precision.samples import SampleSplit, for_ranges
+from bringup.precision.samples import SampleSplit, for_ranges, split_samples
 from bringup.precision.study import LayerEffects, study
+from bringup.results.rewrites import Change
 from bringup.results.samples import Progress
 from bringup.text import count, shorten
 from bringup.values.metrics import Metric, pooled, sqnr
@@ -30,6 +35,8 @@ from bringup.values.metrics import Metric, pooled, sqnr
 # share of the allowed loss that is held back; the later ones are used if a proof fails.
 _MARGINS = (0.15, 0.4, 0.8)
 _FREE_MARGIN = 0.6
+_GUIDE = Metric("sqnr", sqnr)  # Where the tolerance decides, this tells which of two models is the nearer.
+_ALL_ORIGINAL = "The changed model could not be made to run, so the result has only the original's nodes."
 _OPERATOR_FORM = "The result has quantisers round float nodes in place of operators such as QLinearConv."
 _SHARES = (0.35, 0.5, 0.8)  # Of a budget: when ranking, trying new grids, and searching must have ended.
 
@@ -39,18 +46,23 @@ class Mix:
     remedies: tuple[Remedy, ...]
     recipe: Recipe
     tradeoff: Tradeoff  # Its score is on the search's samples.
+    passes: bool  # On those. A criterion may ask for more than a score, or for none.
+
+    def reaches(self, goal: float) -> bool:
+        return self.passes and self.tradeoff.score >= goal
 
 
 @dataclass(frozen=True)
 class Recovered:
-    model: ir.Model | None  # None if the changed model needs nothing.
+    model: ir.Model | None  # With the changed model's inputs and outputs. None if that needs nothing.
     proof: Comparison | None  # None if the budget ran out first.
     mix: Mix | None = None
     study: LayerEffects | None = None
     tradeoffs: tuple[Tradeoff, ...] = ()
     finished: bool = True
     notes: tuple[str, ...] = ()
-    is_fresh: bool = True  # Whether the proof's samples are others than the search's.
+    seen: int = 0  # How many of the proof's samples the search had too.
+    mends: tuple[Change, ...] = ()  # What it took to make the changed model run at all.
 
 
 class _OutOfSearchTimeError(Exception):
@@ -59,7 +71,7 @@ class _OutOfSearchTimeError(Exception):
 
 def recover(
     versions: ModelPair,
-    split: SampleSplit,
+    seed: int,
     budget: tuple[float, float],
     on_progress: Callable[[Progress], None],
 ) -> Recovered:
@@ -68,20 +80,42 @@ def recover(
     as_it_is = _worse_side(versions, versions.changed, check.samples, check.later, "changed model")
     if not as_it_is.fails:
         return Recovered(None, as_it_is)
+    if (breakage := versions.breakage(as_it_is)) is None:
+        return _with_accuracy(versions, as_it_is, seed, budget, on_progress)
+    mends = tuple(Change(one.remedy, (one.node,)) for one in breakage.breaks)
+    versions = versions.with_changed(breakage.mended or versions.source.graph.model)
+    model, graph = _delivered(versions, versions.changed.model)
+    mended = _worse_side(versions, graph, check.samples, check.later)
+    if mended.fails:
+        return replace(_with_accuracy(versions, mended, seed, budget, on_progress), mends=mends)
+    notes = ["" if breakage.mended else _ALL_ORIGINAL, _note_on_opset(versions, model)]
+    return Recovered(model, mended, notes=tuple(filter(None, notes)), mends=mends)
+
+
+def _with_accuracy(
+    versions: ModelPair,
+    as_it_is: Comparison,
+    seed: int,
+    budget: tuple[float, float],
+    on_progress: Callable[[Progress], None],
+) -> Recovered:
     deadlines = [budget[0] + share * budget[1] for share in _SHARES]
+    split = split_samples(versions.source, versions.check.samples, versions.check.later, seed)
+    split = split.searching(versions.failing_first(as_it_is)[0], as_it_is)
     meter = versions.meter(split.search, on_progress)
     found = study(versions.source.graph.model, versions.changed.model, meter, deadlines[0], most_split=1000)
-    assert meter.metric is not None
     remedies = PrecisionFixes(
         found,
         meter,
         for_ranges(versions.source, split.search),
-        _best(meter.metric, meter.samples, versions),
+        _best(meter.metric, meter.samples, versions) if meter.metric else math.nan,
         deadlines[1],
     )
     done = _Search(versions, found, remedies, split, deadlines[2], on_progress).run()
-    notes = [*done.notes, split.note, _OPERATOR_FORM if found.pair.changed.was_operator_form else ""]
-    return replace(done, notes=tuple(filter(None, notes)), is_fresh=split.proof is not split.search)
+    assert done.model is not None
+    notes = [*done.notes, split.note, _note_on_opset(versions, done.model)]
+    notes.append(_OPERATOR_FORM if found.pair.changed.was_operator_form else "")
+    return replace(done, notes=tuple(filter(None, notes)), seen=split.shared)
 
 
 class _Search:
@@ -94,12 +128,11 @@ class _Search:
         deadline: float,
         on_progress: Callable[[Progress], None],
     ) -> None:
-        assert versions.policy.metric is not None
         self._versions = versions
         self._study = found
         self._split = split
         self._deadline = deadline
-        self._metric = versions.policy.metric
+        self._metric = versions.policy.metric or _GUIDE
         self._kernels = remedies.kernels
         self._on_progress = on_progress
         self._best = _best(self._metric, split.search, versions)
@@ -120,22 +153,23 @@ class _Search:
             if not self._tried:
                 raise
         # Of those that meet the metric the cheapest, and without any, the nearest.
-        least = self._metric.at_least or 0.0
+        good = [mix for mix in self._tried.values() if mix.passes]
         mix = max(
-            self._tried.values(),
-            key=lambda one: (min(one.tradeoff.score, least), one.tradeoff.low_precision_share),
+            good or self._tried.values(),
+            key=lambda one: one.tradeoff.low_precision_share if good else one.tradeoff.score,
         )
-        model = mixed(self._study.pair, self._study.weights, mix.recipe, standard=True)
+        model = with_interface_of(self._standard(mix.recipe), self._versions.given)
         return Recovered(model, None, mix, self._study, self._tradeoffs(mix), finished=False)
 
     def _proved(self) -> Recovered:
         proofs: dict[Mix, Comparison] = {}
         for mix in (mix for mix in self._candidates() if mix not in proofs):
             self._announce("Proving")
-            model = mixed(self._study.pair, self._study.weights, mix.recipe, standard=True)
-            proofs[mix] = _worse_side(
-                self._versions, GraphAnalysis(model), self._split.proof, self._split.later
-            )
+            model, graph = _delivered(self._versions, self._standard(mix.recipe))
+            proofs[mix] = _worse_side(self._versions, graph, self._split.proof, self._split.later)
+            if proofs[mix].verdict == "pass":  # The user will judge it on the search's samples too.
+                seen = _worse_side(self._versions, graph, self._split.search, None)
+                proofs[mix] = seen if seen.fails else proofs[mix]
             if proofs[mix].verdict != "fail":
                 break
         if len(proofs) > 1:
@@ -169,28 +203,28 @@ class _Search:
     def _cheapest(self, goal: float) -> Mix:
         free = [step for step in self._steps if not step.cost]
 
-        def score(steps: Sequence[RemedyStep[Remedy]]) -> float:
+        def tried(steps: Sequence[RemedyStep[Remedy]]) -> Mix:
             if time.monotonic() > self._deadline:
                 raise _OutOfSearchTimeError
-            return self._mix(steps).tradeoff.score
+            return self._mix(steps)
 
         def is_ample(steps: Sequence[RemedyStep[Remedy]]) -> bool:
             """Room for other inputs is worth a few more remedies, where they cost nothing."""
-            most = score([*free, *(step for step in steps if step.cost)])
-            return score(steps) >= min(most, max(goal, min(self._ample, (goal + most) / 2)))
+            most = tried([*free, *(step for step in steps if step.cost)])
+            score = most.tradeoff.score
+            least = min(score, max(goal, min(self._ample, (goal + score) / 2))) if goal > -math.inf else goal
+            return tried(steps) is most or tried(steps).reaches(least)
 
-        return self._mix(
-            ()
-            if score(()) >= goal and is_ample(())
-            else cheapest(self._steps, lambda steps: score(steps) >= goal, is_ample)
-        )
+        if tried(()).reaches(goal) and is_ample(()):
+            return tried(())
+        return self._mix(cheapest(self._steps, lambda steps: tried(steps).reaches(goal), is_ample))
 
     def _best_so_far(self, goal: float) -> Mix:
         """Without any that is good enough, all the remedies together give the original, which is."""
         good = [
             mix
             for (_, unsigned), mix in self._tried.items()
-            if mix.tradeoff.score >= goal and unsigned == self._unsigned
+            if mix.reaches(goal) and unsigned == self._unsigned
         ]
         return max(
             good, key=lambda mix: (mix.tradeoff.low_precision_share, -len(mix.remedies)), default=None
@@ -199,10 +233,13 @@ class _Search:
     def _backend_falls_short(self, mix: Mix) -> bool:
         """Say whether the backend does worse than the reference on a mix. If so, it is asked from now on."""
         backend = self._versions.backend
-        if backend is None or self._metric.is_met(plain := self._score(mix.recipe, backend)):
+        if backend is None:
+            return False
+        plain, passes = self._score(mix.recipe, backend)
+        if passes:
             return False
         # On x86 without VNNI, products of uint8 and int8 saturate. The same numbers as uint8 do not.
-        if self._study.weights and self._score(replace(mix.recipe, unsigned=True), backend) > plain:
+        if self._study.weights and self._score(replace(mix.recipe, unsigned=True), backend)[0] > plain:
             self._unsigned = True
             self._notes.append(
                 f"Weights are stored as uint8, since {backend.backend.label} loses accuracy on "
@@ -219,29 +256,34 @@ class _Search:
             self._announce("Choosing precision")
             recipe = replace(merged(remedy.recipe for remedy in remedies), unsigned=self._unsigned)
             model = mixed(self._study.pair, self._study.weights, recipe)
-            score = self._score_of(model, self._versions.reference)
-            if self._on_backend and self._versions.backend and self._metric.is_met(score):
-                score = min(score, self._score(recipe, self._versions.backend))
+            score, passes = self._score_of(model, self._versions.reference)
+            if self._on_backend and self._versions.backend and passes:
+                own, passes = self._score(recipe, self._versions.backend)
+                score = min(score, own)
             low = self._kernels.left_low(recipe)
             tradeoff = Tradeoff(
                 len(remedies), score, weight_bytes(model), self._kernels.share_of(low), len(low)
             )
-            self._tried[key] = Mix(remedies, recipe, tradeoff)
+            self._tried[key] = Mix(remedies, recipe, tradeoff, passes)
         return self._tried[key]
 
-    def _score(self, recipe: Recipe, runner: BackendRunner) -> float:
-        return self._score_of(mixed(self._study.pair, self._study.weights, recipe, standard=True), runner)
+    def _standard(self, recipe: Recipe) -> ir.Model:
+        return mixed(self._study.pair, self._study.weights, recipe, standard=True)
 
-    def _score_of(self, model: ir.Model, runner: BackendRunner) -> float:
+    def _score(self, recipe: Recipe, runner: BackendRunner) -> tuple[float, bool]:
+        return self._score_of(self._standard(recipe), runner)
+
+    def _score_of(self, model: ir.Model, runner: BackendRunner) -> tuple[float, bool]:
+        """Return a model's score on the search's samples, and whether it passes on them."""
         versions = self._versions
-        policy = replace(versions.policy, other_metrics=(), stops_at_error=True)
+        policy = replace(versions.policy, metric=self._metric, other_metrics=(), stops_at_error=True)
         done = compare(
             versions.check.expected, Side(GraphAnalysis(model), runner), self._split.search, policy
         )
         is_scored = all(result.score is not None for result in done.results)
-        return (
-            done.score if is_scored and done.score is not None and not math.isnan(done.score) else -math.inf
-        )
+        if not is_scored or done.score is None or math.isnan(done.score):
+            return -math.inf, False
+        return done.score, not done.fails
 
     def _tradeoffs(self, chosen: Mix | None) -> tuple[Tradeoff, ...]:
         """Return the mixes that no other beats on both the metric and the share of low precision."""
@@ -260,6 +302,29 @@ class _Search:
         self._on_progress(Progress(stage, 0, self._versions.reference.probes, 0))
 
 
+def _delivered(versions: ModelPair, model: ir.Model) -> tuple[ir.Model, GraphAnalysis]:
+    """Return a model in the form that the user gets, and that again in a form that takes the samples.
+
+    Inputs and outputs in float16 or int8 round too, so the proof must be on these.
+    """
+    given = versions.given
+    feeds = versions.check.samples[0].case.feeds
+    made = with_interface_of(at_opset(model, opset_of(given) or 0, versions.reference, feeds), given)
+    if sizes := fixed_sizes(made, given):
+        made = fix_dims(made, *pins_for(made, sizes))
+    return made, GraphAnalysis(with_interface_of(made, versions.source.graph.model))
+
+
+def _note_on_opset(versions: ModelPair, result: ir.Model) -> str:
+    wanted = opset_of(versions.given)
+    if opset_of(result) == wanted:
+        return ""
+    return (
+        f"The result has opset {opset_of(result)}, and not the changed model's {wanted}, in which its "
+        "remedies cannot be written."
+    )
+
+
 def _worse_side(
     versions: ModelPair,
     graph: GraphAnalysis,
@@ -270,7 +335,6 @@ def _worse_side(
     """A model must do on the backend, and on the reference, which rounds as an accelerator does."""
     expected = versions.check.expected
     plain = compare_all(expected, Side(graph, versions.reference), samples, later, versions.policy)
-    require_outputs(plain, f"The reference cannot run the {what}")
     if plain.fails or versions.backend is None:
         return plain
     other = compare_all(expected, Side(graph, versions.backend), samples, later, versions.policy)
@@ -296,7 +360,8 @@ def _best(metric: Metric, samples: Sequence[Sample], versions: ModelPair) -> flo
 
 
 def _goal(metric: Metric, best: float, margin: float) -> float:
-    assert metric.at_least is not None
+    if metric.at_least is None:
+        return -math.inf
     if metric.function is sqnr:
         return min(best, metric.at_least - 10 * math.log10(1 - margin))
     return (

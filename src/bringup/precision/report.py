@@ -20,11 +20,15 @@ def print_comparison(result: ModelComparison, folder: Path | None) -> None:
     screen.headline(result.verdict, f"{result.changed}{on} {does}: {result.criterion} ({facts})")
     if result.metrics:
         screen.line(metrics_text(result.metrics), indent=2)
-    if failing := next((one for one in result.samples if one.kind and one.score is None), None):
-        screen.line(screen.fit(f"{failing.kind}: {failing.message}", 2, 3), indent=2)
+    failing = [one for one in result.samples if one.kind]
+    # A score under the threshold is in the headline already. One sample alone fails for another reason.
+    shown = next((one for one in failing if one.score is None or len(failing) == 1), None)
+    if shown and not any(layer.cause in ("does-not-run", "no-kernel") for layer in result.layers):
+        where = f" ({shown.label})" if len(failing) < len(result.samples) else ""
+        screen.line(screen.fit(f"{shown.kind}: {shown.message}{where}", 2, 3), indent=2)
     if result.backend:
         screen.line(backend_text(result.backend), indent=2)
-    if result.first_difference:
+    if result.first_difference and result.values:
         aligned = f"{result.aligned:,} of {count(result.values, 'value')} aligned"
         screen.line(screen.fit(f"They first part at {result.first_difference} ({aligned}).", 2, 2), indent=2)
         screen.line(("Error of the outputs if only this layer is changed:", "bold"))
@@ -36,9 +40,7 @@ def print_comparison(result: ModelComparison, folder: Path | None) -> None:
         screen.line(f"And {count(len(result.layers) - _LAYERS, 'more layer')}: see --json.", indent=2)
     screen.notes(result.notes, 3)
     if result.verdict == "fail" and result.layers:
-        screen.line(
-            "To get the accuracy back: bringup repair CHANGED --original ORIGINAL --metric M --at-least X"
-        )
+        screen.line("To mend that: bringup repair CHANGED --original ORIGINAL")
     if folder:
         screen.line(f"Report: {short_path(folder / PAGE)}", wrap=False)
 

@@ -17,9 +17,12 @@ Cause: TypeAlias = Literal[
     "other-weights",
     "other-nodes",
     "several",
+    "does-not-run",
+    "no-kernel",
 ]
 _BLAME = dict.fromkeys(("mask", "outlier", "clipping"), "recipe")
 _BLAME |= dict.fromkeys(("too-few-steps", "overflow", "underflow"), "format")
+_BLAME |= dict.fromkeys(("several", "no-kernel"), "unknown")
 
 
 def blame_of(cause: Cause) -> str:
@@ -27,7 +30,7 @@ def blame_of(cause: Cause) -> str:
 
     `format`: it needs more bits. `edit`: it is no matter of rounding.
     """
-    return _BLAME.get(cause, "unknown" if cause == "several" else "edit")
+    return _BLAME.get(cause, "edit")
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class ModelComparison(Judged):
     changed: str
     reference: str
     criterion: str  # What the verdict goes by, in words.
-    metrics: dict[str, float] = field(hash=False)  # Means over the samples; on the backend, if one was named.
+    metrics: dict[str, float] = field(hash=False)  # Over all samples; on the backend, if one was named.
     layers: tuple[LayerEffect, ...]  # The worst first.
     first_difference: str | None  # The `place` of the first layer with any effect: its last node.
     aligned: int  # How many of the original's values were found in the changed model,

@@ -3,15 +3,16 @@
 import itertools
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bringup.comparison.outcomes import Comparison
 from bringup.comparison.samples import Batches, Sample, SampleSource
 from bringup.errors import InputError
 from bringup.graph.shapes import dims_of
 from bringup.graph.walk import real_inputs
-from bringup.values.arrays import size_in_bytes
+from bringup.values.arrays import flatten, is_float, size_in_bytes, widen
 from bringup.values.fit import InputSet
 
 _RANKING_ROWS, _RANKING_BYTES = 16, 2 << 20  # Of inputs. Each layer costs a run on all of them.
@@ -27,6 +28,17 @@ class SampleSplit:
     proof: list[Sample]
     later: Batches | None = None  # More of the proof's.
     note: str = ""
+    shared: int = 0  # How many of the proof's samples the search has too.
+
+    def searching(self, failing: Sample, comparison: Comparison) -> "SampleSplit":
+        """Start the search with a sample that fails. On the others it would see nothing to mend."""
+        passing = {result.label for result in comparison.results if not result.kind}
+        if self.search[0].label not in passing or self.proof is self.search:
+            return self
+        if not all(sample.label in passing for sample in self.search):
+            return replace(self, search=sorted(self.search, key=lambda sample: sample.label in passing))
+        # It stays in the proof too, which would otherwise have nothing to prove.
+        return replace(self, search=[failing, *self.search], shared=1)
 
 
 def for_ranking(source: SampleSource, samples: Sequence[Sample]) -> list[Sample]:
@@ -40,13 +52,39 @@ def for_ranking(source: SampleSource, samples: Sequence[Sample]) -> list[Sample]
     )
 
 
-def split(source: SampleSource, samples: Sequence[Sample], later: Batches | None, seed: int) -> SampleSplit:
+def beyond_any_range(samples: Sequence[Sample]) -> list[Sample]:
+    """Return the samples of special values that reach past all the ordinary ones."""
+    ends: dict[str, tuple[float, float]] = {}
+    for sample in (sample for sample in samples if sample.source != "special"):
+        for name, (low, high) in _ends(sample).items():
+            least, most = ends.get(name, (0.0, 0.0))
+            ends[name] = min(least, low), max(most, high)
+
+    def is_within(sample: Sample) -> bool:
+        own = _ends(sample).items()
+        return all(ends[name][0] <= low and high <= ends[name][1] for name, (low, high) in own)
+
+    return [sample for sample in samples if sample.source == "special" and not is_within(sample)]
+
+
+def _ends(sample: Sample) -> dict[str, tuple[float, float]]:
+    floats = {
+        name: widen(array).real for name, array in flatten(sample.case.feeds).items() if is_float(array.dtype)
+    }
+    return {
+        name: (float(array.min(initial=0)), float(array.max(initial=0))) for name, array in floats.items()
+    }
+
+
+def split_samples(
+    source: SampleSource, samples: Sequence[Sample], later: Batches | None, seed: int
+) -> SampleSplit:
     """Take every other sample, or else every other row of the one: a data set may be in order of class."""
     if len(samples) == 1 and later is None:
         return _of_one(source, samples[0], seed)
     search = list[Sample]()
     size = 0
-    with closing(_every(samples, later)) as every:
+    with closing(every_sample(samples, later)) as every:
         for sample in itertools.islice(every, 0, 2 * _SEARCH_SAMPLES, 2):
             size += size_in_bytes(sample.case.feeds) + size_in_bytes(sample.case.expected)
             if search and size > _SEARCH_BYTES:
@@ -65,7 +103,7 @@ def split(source: SampleSource, samples: Sequence[Sample], later: Batches | None
     )
 
 
-def _every(samples: Sequence[Sample], later: Batches | None) -> Generator[Sample]:
+def every_sample(samples: Sequence[Sample], later: Batches | None) -> Generator[Sample]:
     yield from samples
     for batch in later() if later else ():
         yield from batch
@@ -90,6 +128,7 @@ def _of_one(source: SampleSource, sample: Sample, seed: int) -> SampleSplit:
             known,
             known,
             note="The reference accepts no other inputs, so the proof is on those of the search.",
+            shared=1,
         )
     return SampleSplit(known[:1], known[1:], note=_VARIED if sample.source == "given" else "")
 

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,9 +14,9 @@ from bringup.errors import ModelError, UndecidedError
 from bringup.graph.opsets import convert_opset, inline_functions
 from bringup.graph.walk import name_of, opset_of
 from bringup.precision.alignment import align
-from bringup.precision.effects import Effect, EffectMeter, effects_of
+from bringup.precision.effects import Effect, EffectMeter, Measure, effects_of
 from bringup.precision.layers import Layer, Pair
-from bringup.precision.mixing import parts_of, switched
+from bringup.precision.mixing import Part, parts_of, switched
 from bringup.precision.quantisers import strip_quantisers
 from bringup.precision.recipe import Recipe
 from bringup.precision.weights import Weight, weight_of
@@ -24,6 +25,7 @@ from bringup.search.ranking import harm_of
 NOISE = 5e-6  # A relative error that float32's own rounding reaches, when sums are taken in another order.
 _CANCELS = 4  # A layer with this many times the effect of all together is undone by another.
 _MOST_ALIGNMENTS = 3
+_MOST_GROUPS = 16  # Each costs a run.
 _MINOR = 1e-2  # Of the largest effect. The parts of such a layer are not measured apart.
 
 
@@ -96,10 +98,14 @@ def study(
             of_regions = dict(
                 zip(split, measure([[numbers["region", one.name]] for one in split]), strict=True)
             )
-        whole = {layer: effect for layer, effect in alone.items() if layer.differs and not layer.quantisers}
-        wrong = _misaligned(
-            pair, {one.name for one, effect in (whole | of_regions).items() if effect.error > limit}
-        )
+            errors = {
+                one: effect.error for one, effect in alone.items() if one.differs and not one.quantisers
+            }
+            errors |= {one: effect.error for one, effect in of_regions.items()}
+            suspects = [{one.name for one, error in errors.items() if error > limit}]
+            if not suspects[0] and time.monotonic() < deadline:
+                suspects = _undoing_each_other(pair, errors, numbers, measure)
+        wrong = {name for group in suspects for name in _misaligned(pair, group)}
         if not wrong or attempt == _MOST_ALIGNMENTS:
             break
         pair = pair.without(wrong)
@@ -113,6 +119,33 @@ def _to_split(alone: dict[Layer, Effect], most: int, suspicious: float) -> list[
         layer
         for place, layer in enumerate(ranked)
         if layer.differs and layer.quantisers and alone[layer].error > (floor if place < most else suspicious)
+    ]
+
+
+def _undoing_each_other(
+    pair: Pair, errors: Mapping[Layer, float], numbers: Mapping[Part, int], measure: Measure
+) -> list[set[str]]:
+    """Return groups of neighbours that do far less harm together than one of them alone.
+
+    Where some other layer is truly wrong, the whole model's error does not show that.
+    """
+    feeders: dict[str, set[str]] = {}  # The nearest layers before each that make a change of their own.
+    for name, layer in pair.layers.items():
+        sources = (pair.layers[pair.sources[value]] for value in layer.changed.inputs)
+        feeders[name] = {one for s in sources for one in ([s.name] if s.differs else feeders[s.name])}
+    harm = {layer.name: harm_of(error) for layer, error in errors.items() if error > NOISE}
+    groups = []
+    for name in sorted(harm, key=lambda name: -harm[name]):
+        # What undoes a change does about as much harm by itself.
+        alike = {one for one in feeders[name] if _CANCELS * harm.get(one, 0) > harm[name]}
+        if alike:
+            groups.append({name, *alike})
+    groups = groups[:_MOST_GROUPS]
+    joint = measure([[numbers["region", name] for name in group] for group in groups])
+    return [
+        group
+        for group, effect in zip(groups, joint, strict=True)
+        if _CANCELS * effect.error < min(harm[name] for name in group)
     ]
 
 

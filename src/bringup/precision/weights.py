@@ -1,5 +1,6 @@
 """A layer's quantised weight: finding it, and quantising it anew."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,11 +8,13 @@ import onnx_ir as ir
 
 from bringup.graph.walk import constant_of
 from bringup.precision.grids import Grid
-from bringup.precision.layers import Layer
+from bringup.precision.layers import Layer, LayerNodes
 from bringup.precision.quantisers import array_of
 from bringup.values.arrays import Array, norm
 
 Operand = tuple[ir.Node, int]
+BIASED = ("Conv", "ConvTranspose", "Gemm")
+_SCALING = ("BatchNormalization", "Mul", "Div")
 _SAME_WEIGHT = 0.5  # Of relative distance. Past it, something else was folded into the quantised one.
 
 
@@ -32,7 +35,8 @@ class Weight:
         scale = _array(self.scale)
         zero = _array(self.zero)
         assert scale is not None
-        return Grid(scale, np.zeros(scale.shape, self.integers.dtype) if zero is None else zero)
+        zero = np.zeros(scale.shape, self.integers.dtype) if zero is None else zero
+        return Grid(scale, zero, {"axis": ir.AttrInt64("axis", self.axis)})
 
     @property
     def integers(self) -> Array:
@@ -48,6 +52,12 @@ class Weight:
         shape = self._along_axis()
         scale, zero = (one.reshape(shape if one.size > 1 else ()) for one in (grid.scale, grid.zero))
         return np.asarray((self.integers.astype(np.float32) - zero.astype(np.float32)) * scale)
+
+    @property
+    def is_only_rounded(self) -> bool:
+        """Whether the integers are those of the original's weight on this grid, however bad that is."""
+        own = self.grid.integers_of(self.floats)
+        return own is not None and bool(np.abs(self.integers.astype(np.int16) - own).max(initial=0) <= 1)
 
     @property
     def channel_sizes(self) -> Array:
@@ -84,6 +94,8 @@ class Weight:
 
 def weight_of(layer: Layer) -> Weight | None:
     """Find a weight of 8 bits in a DequantizeLinear or a MatMulInteger, if the original has it as floats."""
+    if _has_folded_scale(layer):
+        return None
     for node in layer.changed.nodes:
         places = _places(node, layer)
         integers = None if places is None else _array(places[0])
@@ -111,9 +123,42 @@ def weight_of(layer: Layer) -> Weight | None:
             if scale.size > 1 and (scale.ndim > 1 or (stated or 0) % integers.ndim != axis):
                 continue
             weight = Weight(*places, true, axis)
-            if norm(weight.dequantised - weight.floats) < _SAME_WEIGHT * norm(weight.floats):
+            is_near = norm(weight.dequantised - weight.floats) < _SAME_WEIGHT * norm(weight.floats)
+            if is_near or weight.is_only_rounded:
                 return weight
     return None
+
+
+def _has_folded_scale(layer: Layer) -> bool:
+    """Then the changed weight is rightly another than the original's."""
+    kept = {node.op_type for node in layer.changed.nodes}
+    return any(node.op_type in _SCALING and node.op_type not in kept for node in layer.original.nodes)
+
+
+def bias_error(layer: Layer) -> float:
+    """Return the root mean square of how far a layer's bias is off, beyond the step that it is stored in."""
+    if len(true := _biases(layer.original)) != 1 or len(held := _biases(layer.changed)) != 1:
+        return 0.0
+    if true[0][0].size != held[0][0].size:
+        return 0.0
+    errors = np.abs(held[0][0] - true[0][0]) - held[0][1]
+    return norm(np.maximum(errors, 0)) / math.sqrt(errors.size)
+
+
+def _biases(region: LayerNodes) -> list[tuple[Array, float]]:
+    """Return each constant that is added, flat, with its step if it is quantised."""
+    found = []
+    for node in region.nodes:
+        if node.op_type not in ("Add", *BIASED):
+            continue
+        for value in node.inputs if node.op_type == "Add" else node.inputs[2:]:
+            maker = None if value is None else value.producer()
+            factor = node.attributes.get_float("beta", 1.0) or 0.0
+            if maker is not None and (bias := dequantised_bias(value)) is not None:
+                found.append((factor * bias.ravel(), float(np.max(np.asarray(array_of(maker.inputs[1]))))))
+            elif (bias := array_of(value)) is not None and bias.dtype.kind == "f":
+                found.append((factor * bias.ravel(), 0.0))
+    return found
 
 
 def _places(node: ir.Node, layer: Layer) -> tuple[Operand, Operand, Operand] | None:
@@ -139,3 +184,14 @@ def _channel_axis(node: ir.Node, rank: int) -> int | None:
 def _array(operand: Operand) -> Array | None:
     node, at = operand
     return array_of(node.inputs[at]) if at < len(node.inputs) else None
+
+
+def dequantised_bias(value: ir.Value | None) -> Array | None:
+    node = None if value is None else value.producer()
+    if node is None or node.op_type != "DequantizeLinear":
+        return None
+    integers = array_of(node.inputs[0])
+    scale = array_of(node.inputs[1])
+    if integers is None or scale is None or integers.dtype != "int32":
+        return None
+    return (integers * scale).astype(scale.dtype)

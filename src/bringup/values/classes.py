@@ -62,10 +62,8 @@ def class_axes(scores: Array, feeds: Feeds) -> list[int] | None:
         is_batch = bool(inputs) and all(one[0] == shape[0] for one in inputs)
         return [] if is_batch or shape[0] == 1 else [0]
     long = [axis for axis in range(1, scores.ndim) if shape[axis] > 1]
-    if len(long) > 1 and (scores >= 0).all():
-        summing = [axis for axis in long if np.allclose(scores.sum(axis), 1, atol=1e-2)]
-        if len(summing) == 1:
-            return summing
+    if len(long) > 1 and len(summing := [axis for axis in long if _are_probabilities(scores, axis)]) == 1:
+        return summing
     if scores.ndim == 3:
         return _of_sequence(shape, long, inputs)
     return long if len(long) < 2 else _of_image(shape, inputs)
@@ -107,3 +105,32 @@ def _is_in_proportion(sizes: Shape, like: Shape) -> bool:
     return all(like) and all(
         abs(size - other * sizes[0] / like[0]) < 1 for size, other in zip(sizes, like, strict=True)
     )
+
+
+def as_scores(expected: Feeds, actual: Feeds, feeds: Feeds) -> tuple[Feeds, Feeds]:
+    """Return both sides so that a classifier fares much alike, whether it ends in logits, Softmax or ArgMax.
+
+    Softmax magnifies an error several times, and square roots undo some of that. A label that
+    is just the best of the scores beside it, on both sides, is left to those: a near tie may go either way.
+    """
+    wanted = flatten(expected)
+    got = flatten(actual)
+    alike = [name for name, array in wanted.items() if name in got and got[name].shape == array.shape]
+    for name in [name for name in alike if wanted[name].dtype.kind == "f" and wanted[name].size]:
+        if not (axes := class_axes(wanted[name], feeds)):
+            continue
+        for label in (other for other in alike if other in wanted and wanted[other].dtype.kind in "iu"):
+            if all(_is_best_of(side[label], side[name], axes[0]) for side in (wanted, got)):
+                del wanted[label], got[label]
+        if _are_probabilities(wanted[name], axes[0]):
+            for side in (wanted, got):
+                side[name] = np.sign(side[name]) * np.sqrt(np.abs(widen(side[name])))
+    return wanted, got
+
+
+def _is_best_of(labels: Array, scores: Array, axis: int) -> bool:
+    return np.array_equal(labels.ravel(), scores.argmax(axis).ravel())
+
+
+def _are_probabilities(scores: Array, axis: int) -> bool:
+    return bool((scores >= 0).all()) and np.allclose(scores.sum(axis), 1, atol=1e-2)

@@ -16,7 +16,7 @@ from bringup.output import expanded
 from bringup.text import printable, quote, shorten, suggest
 from bringup.user_code import find_function, is_python
 from bringup.values.arrays import Array, Feeds, flatten, is_float, norm
-from bringup.values.classes import UnknownClassesError, same_choices
+from bringup.values.classes import UnknownClassesError, as_scores, same_choices
 from bringup.values.powers import Power, is_label, paired, parts, power_of, powers, ratios, without_masks
 from bringup.values.ruin import Evidence, Shortfall, evidence_in, ruins
 
@@ -87,7 +87,9 @@ class Metric:
     name: str
     function: MetricFunction
     at_least: float | None = None
-    looks_for_ruin: bool = False  # Whether the signs of `ruins` fail a model too, whatever its score.
+    # A threshold that nobody chose for this model must suit any. So it takes the outputs `as_scores`, and
+    # the signs of `ruins` fail a model whatever its score.
+    is_default: bool = False
 
     @property
     def is_built_in(self) -> bool:
@@ -104,8 +106,11 @@ class Metric:
         if self.function is not sqnr:
             is_blank = is_blank or _is_empty_answer(expected, counts_labels=self.function is top1)
             return Reading(self, self.function(expected, actual, feeds), is_blank)
+        evidence = {}
+        if self.is_default:
+            expected, actual = as_scores(expected, actual, feeds)
+            evidence = evidence_in(expected, actual, feeds)
         found = powers(expected, actual)
-        evidence = evidence_in(expected, actual, feeds) if self.looks_for_ruin else {}
         return Reading(self, _decibels([found]), is_blank, found, evidence)
 
     def shortfall(self, readings: Sequence[Reading]) -> Shortfall | None:

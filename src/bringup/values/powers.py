@@ -71,8 +71,11 @@ def power_of(want: Array, have: Array | None) -> Power:
         return found[0]
     # Zeros beside a mask have no size of their own. Their error is taken as it is.
     found = [one if one.signal else Power(one.size, one.noise, one.size) for one in found]
+    worst = max(one.ratio for one in found)
+    if worst <= 2 * found[0].ratio:  # The whole hides nothing, so it keeps the usual meaning.
+        return found[0]
     faintest = min(found, key=lambda one: one.signal / one.size)
-    return Power(faintest.signal, faintest.signal * max(one.ratio for one in found), faintest.size)
+    return Power(faintest.signal, faintest.signal * worst, faintest.size)
 
 
 def summed(want: Array, have: Array) -> Power:

@@ -19,7 +19,6 @@ from bringup.precision import advice
 from bringup.precision.interface import with_interface_of
 from bringup.precision.model_pair import ModelPair
 from bringup.precision.recovery import Recovered, recover
-from bringup.precision.samples import split
 from bringup.results.verdict import Verdict
 from bringup.workarounds.folder import UNPROVED, claim_repair, finish_repair, write_plain
 from bringup.workarounds.result import Proof, Repair
@@ -39,10 +38,6 @@ def repair_accuracy(
 ) -> Repair:
     """`context` is that of the original."""
     settings = frame.settings
-    if settings.metric is None or settings.at_least is None:
-        raise UsageError(
-            "With --original, say how near the result must be, as in --metric cosine --at-least 0.99."
-        )
     if len(changed.model.graph.outputs) != len(context.source.graph.model.graph.outputs):
         raise UsageError("The models have different outputs. Cut both down to the same with bringup extract.")
     folder = frame.output_folder(output, partial(claim_repair, ONNX))
@@ -51,22 +46,30 @@ def repair_accuracy(
     done = None
     on_host = ""
     with frame.stoppable():
-        check = context.prepare()
-        pair = ModelPair.of(check, context.source, changed.model, has_backend=True)
-        samples = split(context.source, check.samples, check.later, settings.seed)
-        done = recover(pair, samples, (frame.started, settings.budget or math.inf), frame.progress)
-        kept = Side(GraphAnalysis(done.model or pair.changed.model), check.actual.runner)
+        pair = ModelPair.of(context, changed.model, has_backend=True)
+        check = pair.check
+        done = recover(pair, settings.seed, (frame.started, settings.budget or math.inf), frame.progress)
+        done = replace(done, notes=(*done.notes, *pair.notes))
+        model = with_interface_of(done.model or changed.model, context.source.graph.model)
+        kept = Side(GraphAnalysis(model), check.actual.runner)
         on_host = left_to_host(kept, check.samples[0].case.feeds)
         result = replace(_described(result, done, pair.criterion), probes=check.actual.runner.probes)
     proof = done.proof if done else None
     verdict = (proof.judgement if proof else Verdict()).doubting(frame.why_stopped, on_host)
     if done and (verdict.passes or proof is None):
-        model = changed.model if done.model is None else with_interface_of(done.model, changed.model)
+        model = done.model or changed.model
         if verdict.passes:
             result = replace(result, result=write_plain(folder, ONNX, model))
         else:
             result = replace(result, message=_UNPROVED.format(write_plain(folder, ONNX, model, UNPROVED)))
-    notes = [*(done.notes if done else ()), *changed.notes, *([] if settings.inputs else [_GENERATED])]
+    lists = {"nodes_to_exclude": result.nodes_to_exclude, "node_block_list": result.node_block_list}
+    unnamed = advice.note_on_names(context.source.graph.model, lists)
+    notes = [
+        *(done.notes if done else ()),
+        *filter(None, [unnamed]),
+        *changed.notes,
+        *([] if settings.inputs else [_GENERATED]),
+    ]
     result = replace(
         result,
         finished=result.finished and frame.finished,
@@ -83,10 +86,11 @@ def _described(result: Repair, done: Recovered, criterion: str) -> Repair:
     result = replace(result, tradeoffs=done.tradeoffs, finished=done.finished)
     if proof is not None and proof.verdict != "pass":
         return replace(result, metrics=proof.metrics, message=proof.doubt or _NO_MIX.format(criterion))
+    result = replace(result, rewrites=done.mends)
     if done.study and done.mix:
         result = replace(
             result,
-            rewrites=advice.changes_of(done.study, done.mix),
+            rewrites=done.mends + advice.changes_of(done.study, done.mix),
             nodes_to_exclude=advice.nodes_to_exclude(done.study, done.mix.recipe),
             node_block_list=advice.node_block_list(done.study, done.mix.recipe),
         )
@@ -96,6 +100,6 @@ def _described(result: Repair, done: Recovered, criterion: str) -> Repair:
     sizes = len({tuple(one.shapes.values()) for one in proof.results})
     return replace(
         result,
-        proof=Proof(samples, samples if done.is_fresh else 0, sizes, 0, proof.max_error),
+        proof=Proof(samples, samples - done.seen, sizes, 0, proof.max_error),
         metrics=proof.metrics,
     )

@@ -72,7 +72,8 @@ def repair(
         context = frame.start(original, require_onnx(host, "repair accuracy"), beside=[model])
         from bringup.workarounds.accuracy import repair_accuracy
 
-        return repair_accuracy(frame, context, frame.open_model(model, beside=[original]), output)
+        changed = frame.open_model(model, beside=[original], may_be_broken=True)
+        return repair_accuracy(frame, context, changed, output)
     if listed(rules):
         require_onnx(host, "use rules")
     context = frame.start(model, host)

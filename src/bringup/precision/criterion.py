@@ -1,0 +1,51 @@
+"""What a changed model must meet, where the user gives no threshold."""
+
+import re
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from bringup.comparison.analysis import GraphAnalysis
+from bringup.comparison.compare import Policy
+from bringup.comparison.low_precision import default_tolerance
+from bringup.graph.walk import nested_nodes
+from bringup.values.metrics import BUILT_IN, Metric, sqnr
+
+# For a quantised model, where no tolerance for single elements makes sense. It is a cosine of about 0.98,
+# and unlike a cosine it sees a wrong scale.
+QUANTISED = Metric("sqnr", sqnr, 14.0, is_default=True)
+_QUANTISERS = re.compile(r"uantize|QLinear|QGemm|QAttention|Integer|NBits|Bnb4")
+
+
+def policy_for(policy: Policy, original: ir.Model, changed: GraphAnalysis) -> Policy:
+    """Complete the user's policy. The metrics that do not decide are reported."""
+    tolerance = default_tolerance(policy.tolerance, changed, 0.0)
+    metric = policy.metric
+    has_bounds = tolerance.rtol is not None or tolerance.atol is not None
+    others = [Metric(name, function) for name, function in BUILT_IN.items()]
+    if (
+        is_quantised(changed.model, original)
+        and not has_bounds
+        and (metric is None or metric.at_least is None)
+    ):
+        if metric and not metric.is_built_in:
+            others.append(metric)
+        metric = QUANTISED
+    others = [one for one in others if metric is None or one.function is not metric.function]
+    return replace(policy, tolerance=tolerance, metric=metric, other_metrics=tuple(others), random="skipped")
+
+
+def criterion_of(policy: Policy) -> str:
+    metric = policy.metric
+    if metric is None or metric.at_least is None:
+        return "each element within the tolerance"
+    return f"{metric.name} at least {metric.at_least:g}"
+
+
+def is_quantised(changed: ir.Model, original: ir.Model) -> bool:
+    return _quantisers(changed) > _quantisers(original)
+
+
+def _quantisers(model: ir.Model) -> int:
+    nodes = [*model.graph, *(node for function in model.functions.values() for node in function)]
+    return sum(bool(_QUANTISERS.search(node.op_type)) for node in nested_nodes(nodes))
