@@ -1,8 +1,9 @@
 """Bury each sample fault of the accelerator toolchains in 30 or more nodes, diagnose it, and repair it.
 
-    python -m benchmarks.toolchains FOLDER [WORD...]
+    python -m benchmarks.toolchains [WORD...]
 
-FOLDER holds the faults, as `BACKEND-NAME.onnxtxt`, or `BACKEND-NAME.py` with a function `build`. Everything
+toolchain_faults/ holds the faults, as `BACKEND-NAME.onnxtxt`, or `BACKEND-NAME.py` with a function `build`.
+Everything
 goes through the command. Each reproducer is then run by itself, and each result on inputs that it never saw.
 """
 
@@ -82,7 +83,7 @@ def measure(path, folder):
 
 if __name__ == "__main__":
     print("| Fault | Found | No other node | Reproduces | Stage | Probes | Repair | Fallback | Error |")
-    for path in sorted(Path(sys.argv[1]).absolute().glob("*-*.*")):
-        if not sys.argv[2:] or any(word in path.name for word in sys.argv[2:]):
+    for path in sorted(Path(__file__).with_name("toolchain_faults").glob("*-*.*")):
+        if not sys.argv[1:] or any(word in path.name for word in sys.argv[1:]):
             with tempfile.TemporaryDirectory() as folder:
                 measure(path, Path(folder))

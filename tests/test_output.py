@@ -11,7 +11,7 @@ from bringup.output import REPRODUCER_DRAFT
 from bringup.output_folder import OutputFolder
 from tests.precision.models import with_weights
 from tests.support import planted
-from tests.support.models import chain
+from tests.support.models import chain, saved
 
 MODEL = chain("Neg", "Tanh")
 
@@ -77,3 +77,67 @@ def test_the_weights_of_a_renamed_or_copied_model_are_not_replaced(keeps_its_nam
     with pytest.raises(library.UsageError, match=r"weights of old\.onnx"):
         graph.save(new, path, external_data=True)
     assert contents(tmp_path) == before
+
+
+def edited(path):
+    path.write_bytes(data := path.read_bytes() + b" ")
+    return data
+
+
+JOBS = {
+    "diagnose": lambda model, out: library.diagnose(model, "ort", out),
+    "repair": lambda model, out: library.repair(model, "ort", out),
+    "sweep": lambda model, out: library.sweep([model], ["ort"], out),
+    "fuzz": lambda model, out: library.fuzz("ort", out, ops="Neg", cases=2, jobs=1),
+    "compile": lambda model, out: library.compile(model, "ort", out / "artifact"),
+    "convert": lambda model, out: library.convert(model, out / "m.onnx"),
+    "run": lambda model, out: library.run(model, "ort", out / "y.npz"),
+    "offload": lambda model, out: library.offload(model, "vta", out / "m.onnx", html=out / "page.html"),
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_rerun_replaces_its_own_result_and_no_file_that_was_edited(name, tmp_path):
+    model = saved(chain("Neg", "Tanh"), tmp_path)
+    out = tmp_path / "out"
+    JOBS[name](model, out)
+    assert JOBS[name](model, out) and not (out / "bringup-earlier").exists()
+    for path in [path for path in out.rglob("[!.]*") if path.is_file()]:
+        before = path.read_bytes()
+        mine = edited(path)
+        with pytest.raises(library.UsageError, match="was changed since"):
+            JOBS[name](model, out)
+        assert path.read_bytes() == mine
+        path.write_bytes(before)
+
+
+def test_a_report_that_is_edited_while_the_job_runs_is_set_aside(tmp_path):
+    model = saved(chain("Neg"), tmp_path)
+    library.diagnose(model, "ort", tmp_path / "out")
+    mine = []
+    library.diagnose(
+        model,
+        "ort",
+        tmp_path / "out",
+        on_progress=lambda _: mine.append(edited(tmp_path / "out/report.html")),
+    )
+    assert [path.read_bytes() for path in tmp_path.glob("out/bringup-earlier/*/*")] == mine[-1:]
+
+
+def test_a_file_of_the_users_that_is_named_as_the_output_is_set_aside(tmp_path):
+    (tmp_path / "m.onnx").write_text("mine")
+    result = library.convert(chain("Neg"), tmp_path / "m.onnx")
+    (kept,) = tmp_path.glob("bringup-earlier/*/m.onnx")
+    assert kept.read_text() == "mine" and str(kept.parent) in result.notes[0]
+
+
+@pytest.mark.parametrize("file", ["issue.md", "fault.json"])
+def test_a_nightly_sweep_goes_on_beside_an_edited_reproducer(file, tmp_path):
+    def sweep():
+        model = saved(chain("Neg", "Tanh"), tmp_path)
+        return library.sweep([model], [planted.backend("wrong_tanh")], tmp_path / "out").faults[0].reproducer
+
+    path = tmp_path / "out" / sweep() / file
+    path.write_text(mine := path.read_text().replace("wrong-value", "ticket 4711").replace("Tanh", "Mine"))
+    new = sweep()
+    assert new.endswith("_") and sweep() == new and path.read_text() == mine

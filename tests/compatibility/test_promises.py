@@ -2,7 +2,6 @@
 
 import ast
 import json
-import pickle
 import shutil
 import subprocess
 import sys
@@ -13,12 +12,14 @@ import pytest
 
 import bringup
 from bringup.deployment.manifest import read_manifest
+from bringup.fuzzing.state import FuzzState
 from bringup.sweeping.baseline import read_cells
 from tests.compatibility.surface import surface
 from tests.support.command import ROOT
 
 HERE = Path(__file__).parent
-STORED = HERE / "format-1"
+STORED = HERE / "format-1"  # As commit 7b78110 wrote them.
+LATER = HERE / "d66a7f5"
 
 
 def test_the_public_surface_is_the_pinned_one():
@@ -40,25 +41,35 @@ def test_a_reproducer_still_reproduces():
     assert subprocess.run([sys.executable, folder / "repro.py"], capture_output=True).returncode == 1
 
 
-@pytest.mark.parametrize("name", ["by-name", "pickled"])
-def test_a_reproducer_of_a_split_backend_still_reproduces(name):
-    done = subprocess.run(
-        [sys.executable, STORED / "split" / name / "repro.py"], capture_output=True, text=True
-    )
-    assert (done.returncode, "values differ" in done.stdout) == (1, True), done.stderr
+@pytest.mark.parametrize("release", [STORED, LATER])
+def test_a_rerun_sets_aside_what_has_no_digest(release, tmp_path):
+    shutil.copytree(release / "diagnosis", tmp_path, dirs_exist_ok=True)
+    result = bringup.diagnose(ROOT / "examples/scorer.onnxtxt", "reference", tmp_path)
+    (aside,) = (tmp_path / "bringup-earlier").iterdir()
+    assert (aside / "report.json").read_bytes() == (release / "diagnosis/report.json").read_bytes()
+    assert str(aside) in result.notes[-1] and not list(tmp_path.glob("fault-*"))
+    # The later release's reproducer has digests of its own, which show that it is unedited.
+    assert bool(list(aside.glob("fault-*/repro.py"))) == (release == STORED)
 
 
-def test_each_kind_of_part_that_a_reproducer_pickled_still_opens():
-    split = pickle.loads((STORED / "split/parts.pickle").read_bytes())
-    labels = ["ort", "tvm@qemu:aarch64", "sim:target=coreml", "openvino", "iree:opset=17"]
-    assert [part.label for part in split.parts] == labels
-    assert split.parts[1].without(["FuseOps"]).label == "tvm:disable=FuseOps@qemu:aarch64"
+def test_a_rerun_sets_an_earlier_repair_aside(tmp_path):
+    shutil.copytree(LATER / "repair", tmp_path, dirs_exist_ok=True)
+    assert bringup.check(tmp_path / "repaired.onnx")
+    assert bringup.repair(ROOT / "examples/scorer.onnxtxt", "ort", tmp_path)
+    (kept,) = tmp_path.glob("bringup-earlier/*/repaired.onnx")
+    assert kept.read_bytes() == (LATER / "repair/repaired.onnx").read_bytes()
 
 
-def test_a_rerun_replaces_what_the_first_release_wrote(tmp_path):
-    shutil.copytree(STORED / "diagnosis", tmp_path, dirs_exist_ok=True)
-    bringup.diagnose(ROOT / "examples/scorer.onnxtxt", "reference", tmp_path)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["report.html", "report.json"]
+def test_a_folder_of_fuzz_opens_whole_and_its_findings_are_tried_again(tmp_path):
+    shutil.copytree(LATER / "fuzz", tmp_path, dirs_exist_ok=True)
+    report = json.loads((LATER / "fuzz/report.json").read_text())
+    state = FuzzState.read(tmp_path / "fuzz.json")
+    assert state.cases == report["cases"]
+    found = {one["reproducer"] for one in report["faults"]}
+    assert found <= {one.fault.reproducer for one in state.best().values()}
+    baseline = LATER / "fuzz/report.json"
+    result = bringup.fuzz("ort", tmp_path, ops="transposed-product", cases=1, jobs=1, baseline=baseline)
+    assert (result.verdict, {one.reproducer for one in result.faults}) == ("pass", found)
 
 
 def test_a_report_has_lost_no_key(tmp_path):
@@ -69,16 +80,18 @@ def test_a_report_has_lost_no_key(tmp_path):
     assert old.keys() <= new.keys() and old["faults"][0].keys() <= new["faults"][0].keys()
 
 
-def test_a_sweeps_report_is_still_a_baseline(tmp_path, monkeypatch):
+@pytest.mark.parametrize("report", [STORED / "sweep.json", LATER / "sweep/report.json"])
+def test_a_sweeps_report_is_still_a_baseline(report, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    assert read_cells(STORED / "sweep.json")[0].faults[0].ops == ("Transpose", "MatMul")
-    result = bringup.sweep(["examples/scorer.onnxtxt"], ["ort"], tmp_path, baseline=STORED / "sweep.json")
+    assert read_cells(report)[0].faults[0].ops == ("Transpose", "MatMul")
+    result = bringup.sweep(["examples/scorer.onnxtxt"], ["ort"], tmp_path, baseline=report)
     assert (result.verdict, result.results[0].verdict) == ("pass", "fault")
 
 
-def test_an_artifact_opens(tmp_path):
-    assert [port.name for port in read_manifest(STORED / "artifact").outputs] == ["pooled"]
-    assert bringup.check(ROOT / "examples/scorer.onnxtxt", artifact=STORED / "artifact").verdict == "pass"
+@pytest.mark.parametrize("release", [STORED, LATER])
+def test_an_artifact_opens(release):
+    assert [port.name for port in read_manifest(release / "artifact").outputs] == ["pooled"]
+    assert bringup.check(ROOT / "examples/scorer.onnxtxt", artifact=release / "artifact").verdict == "pass"
 
 
 def test_a_repaired_folder_opens():

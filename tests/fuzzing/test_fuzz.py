@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ from tests.support.command import bringup as command
 
 def test_one_fault_is_reported_once_and_a_second_run_goes_on(tmp_path):
     arguments = ["fuzz", "-b", planted.backend("wrong_tanh"), "--ops", "Tanh,Neg,Abs", "--jobs", 1, "--json"]
-    first = command(*arguments, "--budget", 9, "-o", tmp_path)
+    first = command(*arguments, "--cases", 30, "-o", tmp_path)
     (fault,) = first.json["faults"]
     assert (first.status, fault["kind"], fault["ops"], fault["disputed"]) == (
         1,
@@ -26,19 +27,32 @@ def test_one_fault_is_reported_once_and_a_second_run_goes_on(tmp_path):
     assert "Support by operator" in (tmp_path / "report.html").read_text()
 
     (tmp_path / "old.json").write_text(json.dumps(first.json))
-    second = command(*arguments, "--budget", 4, "-o", tmp_path, "--baseline", tmp_path / "old.json")
+    second = command(*arguments, "--cases", 9, "-o", tmp_path, "--baseline", tmp_path / "old.json")
     assert (second.status, second.json["resumed"]) == (0, first.json["cases"])
     assert [one["ops"] for one in second.json["faults"]] == [["Tanh"]]
 
     home = tmp_path / second.json["faults"][0]["reproducer"]
     (home / "notes.txt").write_text("mine")
-    healthy = bringup.fuzz("reference", tmp_path, budget=6, jobs=1)
+    healthy = bringup.fuzz("reference", tmp_path, cases=200, jobs=1)
     assert (healthy.verdict, healthy.faults, healthy.resumed) == ("pass", (), 0)
-    assert [path.name for path in home.iterdir()] == ["notes.txt"]
+    assert {"notes.txt", "repro.py"} <= {path.name for path in home.iterdir()}
+    (report,) = tmp_path.glob("bringup-earlier/*/report.json")
+    assert json.loads(report.read_text())["faults"] == second.json["faults"]
+
+
+def test_a_fault_that_was_fixed_unseen_is_no_longer_reported(tmp_path):
+    def backend(path, feeds):
+        return (planted.healthy if os.path.exists(tmp_path / "fixed") else planted.wrong_tanh)(path, feeds)
+
+    first = bringup.fuzz(backend, tmp_path / "out", ops="Tanh", cases=4, jobs=1)
+    (tmp_path / "fixed").touch()
+    second = bringup.fuzz(backend, tmp_path / "out", ops="Tanh", cases=4, jobs=1)
+    assert (first.verdict, second.verdict, second.resumed) == ("fail", "pass", first.cases)
+    assert (tmp_path / "out" / first.faults[0].reproducer / "repro.py").exists()
 
 
 def test_a_near_miss_finds_a_real_fault_of_an_optimiser(tmp_path):
-    result = bringup.fuzz("ort", tmp_path, budget=12, ops="transposed-product", jobs=1)
+    result = bringup.fuzz("ort", tmp_path, cases=30, budget=600, ops="transposed-product", jobs=1)
     fault = result.faults[0]
     assert fault.kind.startswith("wrong") and {"MatMul", "Gemm"} & set(fault.ops)
     script = tmp_path / fault.reproducer / "repro.py"

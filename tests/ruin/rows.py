@@ -89,7 +89,7 @@ def compare_on_backend(cell, **options):
 
 
 def _passes_as_it_is(cell, result, options):
-    """A repair may rightly cure a ruin. It counts as a pass of the ruin only if its result is still wrong."""
+    """A repair may rightly cure a ruin, so it counts as passing one only if its result is still wrong."""
     if not result or result.verdict == "unchanged":
         return result
     is_folder = result.result.is_dir()
@@ -164,7 +164,7 @@ def twice_without_a_run(run):
 
 
 def bisect(cell, **options):
-    """The build between the ends has another ruin than the fault that is looked for, and so settles nothing."""
+    """The middle build is ruined in another way than the last, and so settles nothing."""
     builds = {"old": SOUND, "middle": cell.ruin, "new": Ruin({"first_gain": 3})}
     with mock.patch("bringup.bisecting.run._open_build", lambda name: Npu(builds[name])):
         return bringup.bisect(cell.saved(), builds=list(builds), **options)
@@ -185,14 +185,14 @@ def _ruining(cell, place, take=lambda made: made, put=lambda made, model: model)
 def rewrite(cell, **options):
     place = "bringup.rules.driver.apply_rules_inside"
     with _ruining(cell, place, lambda done: done.model, lambda done, made: replace(done, model=made)):
-        result = bringup.rewrite(cell.saved(), _SAME_SINE, cell.folder / "out.onnx", **options)
+        result = bringup.rewrite(cell.saved(), sine_by_cosine, cell.folder / "out.onnx", **options)
     assert result.fired
     return result
 
 
-@bringup.rules.rule("Sin")
-def _SAME_SINE(m, op):
-    return op.Cos(op.Sub(m.root.inputs[0], np.pi / 2))
+@bringup.rules.rule("(x) => (y) { y = Sin(x) }")
+def sine_by_cosine(m, op):
+    return op.Cos(op.Sub(m["x"], np.pi / 2))
 
 
 def offload(cell, **options):

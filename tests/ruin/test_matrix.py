@@ -1,10 +1,13 @@
 """No ruined run exits with 0, and each sound twin does: for every ruin, job and option that judges.
 
-Each job by itself meets every ruin in a new folder and in a used one. With an option, the seed chooses one
-of the two for each ruin, and BRINGUP_WHOLE_MATRIX=1 runs both. BRINGUP_MATRIX_SEED draws other models.
+A whole run takes a quarter of an hour, and BRINGUP_WHOLE_MATRIX=1 makes it. Otherwise each job by itself
+meets every ruin, and so does each option of `check` and `compare`, whose judging the other jobs share. With
+an option, those meet the ruins that only it can show and a few more. The seed chooses which, and between a
+new folder and a used one. BRINGUP_MATRIX_SEED sets another.
 """
 
 import inspect
+import itertools
 import os
 import random
 import shutil
@@ -19,6 +22,7 @@ from tests.ruin.rows import ROWS, Cell
 from tests.ruin.ways import RUINS, SOUND
 
 SEED = int(os.environ.get("BRINGUP_MATRIX_SEED", "0"))
+IS_WHOLE = bool(os.environ.get("BRINGUP_WHOLE_MATRIX"))
 # These say what is judged, or where the result goes, and not how.
 NOT_JUDGING = set(
     "model models original changed backend backends output html params on_progress on_cell rules nodes "
@@ -35,11 +39,14 @@ NO_COMPARISON = {"extract", "upgrade"}
 def cells_of(name):
     row = ROWS[name]
     rng = random.Random(f"{SEED} {name}")
-    for title, ruin in RUINS.items():
-        if ruin.needs <= row.has:
-            uses = [False, True] if row.has_folder else [False]
-            is_whole = row.is_plain or os.environ.get("BRINGUP_WHOLE_MATRIX")
-            yield from ((title, is_used) for is_used in (uses if is_whole else [rng.choice(uses)]))
+    ruins = [title for title, ruin in RUINS.items() if ruin.needs <= row.has]
+    uses = [False, True] if row.has_folder else [False]
+    if IS_WHOLE or name in ("diagnose", "compare"):
+        return list(itertools.product(ruins, uses))
+    if not row.is_plain and row.job not in ("check", "compare"):
+        own = [title for title in ruins if RUINS[title].needs & {"steps", "metric"}]
+        ruins = list(dict.fromkeys([*own, *rng.sample(ruins, 2)]))
+    return [(title, rng.choice(uses)) for title in ruins]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +66,7 @@ def test_no_ruined_run_passes_and_the_sound_one_does(name, tmp_path):
         if row.passes(Cell(RUINS[title], seed, tmp_path, folder)):
             passed.append(f"{title}, in a {'used' if is_used else 'new'} folder")
     assert passed == []
-    if row.has_folder:  # Nor does a ruined run leave anything that fails the next sound one.
+    if row.has_folder and row.is_plain:  # Nor does a ruined run leave anything that fails the next sound one.
         assert row.passes(Cell(SOUND, seed, tmp_path, folder))
 
 

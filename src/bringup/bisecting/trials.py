@@ -14,6 +14,7 @@ from bringup.bisecting.line import NamedBuild
 from bringup.bisecting.models import PLAIN_HEADER, header_of, trivial_case
 from bringup.bisecting.result import BuildTrial
 from bringup.comparison.analysis import GraphAnalysis
+from bringup.comparison.delegation import with_host_noted
 from bringup.comparison.first_check import ModelCheck
 from bringup.comparison.low_precision import rounding_allowance
 from bringup.comparison.outcomes import Outcome
@@ -111,7 +112,7 @@ class BuildTester:
         actual = replace(self.check.actual, graph=graph, options=RunOptions(backend, fresh=True))
         check = replace(self.check, actual=actual, policy=policy)
         try:
-            comparison = check.of_graph()
+            comparison = with_host_noted(check.of_graph(), actual, check.samples[0].case.feeds)
             later = itertools.chain.from_iterable(check.later_failing(comparison))
             outcome = next(itertools.chain(comparison.failing, later), None)
         except BackendError as error:

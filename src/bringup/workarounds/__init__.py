@@ -1,1 +1,1 @@
-"""Ways round a fault, the cheapest first, and the proof that they work."""
+"""Ways around a fault, the cheapest first, and the proof that they work."""

@@ -38,7 +38,7 @@ class Workaround:
 
 
 def local_rewrites(nodes: Sequence[ir.Node], own: Sequence[Rule]) -> Iterator[Workaround]:
-    """Yield what might get round a fault in these nodes, the least intrusive first."""
+    """Yield what might work around a fault in these nodes, the least intrusive first."""
     yield from by_rules(nodes, own)
     yield Workaround("fold", _folded)
     for flat, chosen in itertools.product((False, True), edge_choices(nodes)):

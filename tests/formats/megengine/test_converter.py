@@ -31,7 +31,7 @@ def test_every_operator_and_mode_is_in_a_stored_dump_and_in_the_manual():
     operators = [one for name in CONVERTED for one in read_dump(DUMPS / f"{name}.npz").operators]
     assert {one.type for one in operators} == set(CONVERTERS)
     assert {one.parameters["mode"] for one in operators if one.type == "Elemwise"} == set(MODES)
-    page = (ROOT / "docs/megengine.md").read_text()
+    page = (ROOT / "docs/formats.md").read_text()
     assert [name for name in (*CONVERTERS, *MODES) if f"`{name.removesuffix('Forward')}`" not in page] == []
 
 

@@ -62,7 +62,7 @@ def convert_dump(dump: MgeDump, name: str) -> ConvertedDump:
     if refusals:
         raise ConversionError(
             f"it has operators that cannot be converted: {listing(refusals, 20)}. "
-            "docs/megengine.md lists what can."
+            "docs/formats.md lists what can."
         )
     results = {name: tensor_of(number) for name, number in outputs.items()}
     model = build_model(emit, name, [tensors[number] for number in dump.inputs], results)

@@ -98,7 +98,7 @@ class Evaluator:
         if name not in OPERATORS:
             raise RelayError(
                 f"the operator {quote(name)} is not supported.{suggest(name, OPERATORS)} "
-                "docs/relay.md lists those that are.",
+                "docs/formats.md lists those that are.",
                 call.line,
             )
         operator = OPERATORS[name]
