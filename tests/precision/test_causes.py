@@ -97,6 +97,35 @@ def test_a_folded_batch_normalisation_is_no_culprit(wrong):
     assert [one.nodes for one in library.compare(unfolded, folded).layers] == ([(wrong,)] if wrong else [])
 
 
+def test_many_folds_behind_a_fault_are_no_culprits():
+    def chain(first, *, is_folded):
+        nodes = [f"[first] r0 = {first}(x)"]
+        weights = {"zeros": np.zeros(8, np.float32), "ones": np.ones(8, np.float32)}
+        for at in range(20):
+            w = normal(8, 8, 1, 1, seed=at, scale=0.4)
+            scale = 1 + normal(8, seed=100 + at) / 4
+            weights[f"w{at}"] = w * scale[:, None, None, None] if is_folded else w
+            weights[f"s{at}"] = scale
+            nodes.append(f"[conv{at}] c{at} = Conv(r{at}, w{at})")
+            if not is_folded:
+                nodes.append(f"n{at} = BatchNormalization<epsilon=0.0>(c{at}, s{at}, zeros, zeros, ones)")
+            nodes.append(f"[add{at}] r{at + 1} = Add({'c' if is_folded else 'n'}{at}, r{at})")
+        text = f"g (float[1,8,3,3] x) => (float[1,8,3,3] r20) {{ {' '.join(nodes)} }}"
+        return with_weights(text, **weights)
+
+    result = library.compare(chain("Relu", is_folded=False), chain("Sin", is_folded=True))
+    assert [one.nodes for one in result.layers] == [("first",)]
+
+
+def test_a_moved_scale_is_no_culprit_beside_a_larger_fault():
+    def scaled(factor, last):
+        nodes = "[first] a = MatMul(x, w) [bend] r = Relu(a) [middle] m = MatMul(r, v) [turn] t = Neg(m)"
+        return model(f"{nodes} [wrong] d = {last}(t)", w=WEIGHTS["w"] * factor, v=WEIGHTS["w"] / factor)
+
+    result = library.compare(scaled(1, "Relu"), scaled(1.1, "Abs"), inputs=FEEDS)
+    assert [one.nodes for one in result.layers] == [("wrong",)]
+
+
 QUANTISED_RELU = """g ({input}[{batch},8] x) => ({output}[{batch},8] y)
     <float s = {{{step}}}, int8 z = {{0}}> {{ {nodes} }}"""
 WHOLE = "q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) y = Relu(d)"

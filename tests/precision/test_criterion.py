@@ -107,6 +107,15 @@ def test_every_output_counts(other, metric):
     assert not passes(expected, [{**one, "other": wrong} for one in expected], metric)
 
 
+@pytest.mark.parametrize(("token", "value", "is_sound"), [(3, 9, True), (3, np.nan, False), (2, 9, False)])
+def test_padding_need_only_be_finite(token, value, is_sound):
+    want = normal(1, 4, 8)
+    have = want.copy()
+    have[0, token] = value
+    reading = QUANTISED.read({"y": want}, {"y": have}, {"attention_mask": np.int64([[1, 1, 1, 0]])})
+    assert (QUANTISED.shortfall([reading]) is None) == is_sound
+
+
 def test_a_map_of_only_background_fails():
     labels = np.zeros((1, 50, 50), np.int64)
     labels[0, :5, :5] = 3

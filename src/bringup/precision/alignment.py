@@ -54,6 +54,16 @@ class _Values:
             value = operand_of(value)
         return value
 
+    def readers(self, value: ir.Value) -> set[tuple[str, str]]:
+        """Return each reader's operator, with its name and with its output's. A tool may keep either."""
+        found = set[tuple[str, str]]()
+        for node in value.consumers():
+            if node.outputs[0].name in self._markers:
+                found |= self.readers(node.outputs[0])
+            else:
+                found |= {(node.op_type, name_of(node)), (node.op_type, name_of(node.outputs[0]))}
+        return found
+
     def operands(self, value: ir.Value) -> list[ir.Value]:
         given = (one for one in maker_of(value).inputs if one is not None and not is_constant(one))
         return [self.before_quantisers(one) for one in given]
@@ -87,16 +97,21 @@ class _Aligner:
                     break
 
     def _after_fold(self, own: ir.Value, namesake: ir.Value, names: Container[str]) -> ir.Value:
-        """A Conv that takes in the BatchNormalization after it may keep its own output's name."""
-        best = namesake
-        value = namesake
-        while len(readers := value.consumers()) == 1 and not value.is_graph_output():
+        """A Conv that takes in the BatchNormalization after it may keep its own output's name.
+
+        Behind a true fault no numbers are near, so then it goes by which value has the same readers.
+        """
+        chain = [namesake]
+        while len(readers := chain[-1].consumers()) == 1 and not chain[-1].is_graph_output():
             value = readers[0].outputs[0]
             if value.name in names or value not in self.original.types:
                 break
-            if _FAR_NEARER * self._distance(own, value) < self._distance(own, best):
-                best = value
-        return best
+            chain.append(value)
+        distances = {value: self._distance(own, value) for value in chain}
+        nearest = min(distances.values())
+        near = [value for value in chain if distances[value] <= _FAR_NEARER * nearest]
+        ours = self.changed.readers(own)
+        return next((value for value in near if ours & self.original.readers(value)), near[0])
 
     def by_places(self) -> None:
         """Where one operator makes both values of a pair, its operands are pairs too, if they are near."""

@@ -1,14 +1,12 @@
 """Measuring what changes do to a model's outputs, on a model that has a switch for each."""
 
 import math
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import numpy as np
 import onnx_ir as ir
 
 from bringup.comparison.runner import PLAIN, BackendRunner, RunOptions
@@ -18,9 +16,10 @@ from bringup.graph.save import weight_bytes
 from bringup.graph.switches import switched_on
 from bringup.search.ranking import harm_of, measure_effects
 from bringup.text import shorten
-from bringup.values.arrays import Feeds, shape_of
+from bringup.values.arrays import Feeds
 from bringup.values.case import named
 from bringup.values.metrics import Metric, Reading, mean, pooled
+from bringup.values.padding import without_padding
 from bringup.values.powers import relative_error
 from bringup.workers.threads import in_parallel
 
@@ -77,28 +76,15 @@ class EffectMeter:
             feeds = sample.case.feeds
             expected = {k: v for k, v in sample.case.checked.items() if not self.judged or k in self.judged}
             actual = {name: value for name, value in named(model, outputs).items() if name in expected}
-            errors.append(relative_error(_unpadded(expected, feeds), _unpadded(actual, feeds)) ** 2)
+            errors.append(
+                relative_error(without_padding(expected, feeds), without_padding(actual, feeds)) ** 2
+            )
             if self.metric:
                 is_sound = self.metric.is_built_in or errors[-1] < math.inf
                 readings.append(
                     self.metric.read(expected, actual, feeds) if is_sound else Reading(self.metric, math.nan)
                 )
         return Effect(math.sqrt(mean(errors)), pooled(readings) if readings else None)
-
-
-def _unpadded(outputs: Feeds, feeds: Feeds) -> Feeds:
-    """Leave out the tokens that an attention mask marks as padding.
-
-    Nothing reads them, and they are often the worst.
-    """
-    masks = (value for name, value in feeds.items() if re.search(r"att\w*mask|input_mask", name, re.I))
-    mask = next((one for one in masks if isinstance(one, np.ndarray) and one.ndim == 2), None)
-    if mask is None or not mask.any() or not np.isin(mask, (0, 1)).all():
-        return outputs
-    return {
-        name: value[mask != 0] if shape_of(value)[:2] == mask.shape else value
-        for name, value in outputs.items()
-    }
 
 
 def effects_of(

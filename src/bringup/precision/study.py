@@ -11,6 +11,7 @@ import onnx_ir as ir
 from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.recording import Recording, record, work_of
 from bringup.errors import ModelError, UndecidedError
+from bringup.graph import float16
 from bringup.graph.opsets import convert_opset, inline_functions
 from bringup.graph.walk import name_of, opset_of
 from bringup.precision.alignment import align
@@ -103,8 +104,8 @@ def study(
             }
             errors |= {one: effect.error for one, effect in of_regions.items()}
             suspects = [{one.name for one, error in errors.items() if error > limit}]
-            if not suspects[0] and time.monotonic() < deadline:
-                suspects = _undoing_each_other(pair, errors, numbers, measure)
+            if time.monotonic() < deadline:
+                suspects += _undoing_each_other(pair, errors, numbers, measure)
         wrong = {name for group in suspects for name in _misaligned(pair, group)}
         if not wrong or attempt == _MOST_ALIGNMENTS:
             break
@@ -140,7 +141,8 @@ def _undoing_each_other(
         alike = {one for one in feeders[name] if _CANCELS * harm.get(one, 0) > harm[name]}
         if alike:
             groups.append({name, *alike})
-    groups = groups[:_MOST_GROUPS]
+    if pair.changed.grids or float16.HALF in pair.types[1].values():  # Then nearly every layer has a group.
+        groups = groups[:_MOST_GROUPS]
     joint = measure([[numbers["region", name] for name in group] for group in groups])
     return [
         group

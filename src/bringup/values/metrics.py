@@ -17,6 +17,7 @@ from bringup.text import printable, quote, shorten, suggest
 from bringup.user_code import find_function, is_python
 from bringup.values.arrays import Array, Feeds, flatten, is_float, norm
 from bringup.values.classes import UnknownClassesError, as_scores, same_choices
+from bringup.values.padding import without_padding
 from bringup.values.powers import Power, is_label, paired, parts, power_of, powers, ratios, without_masks
 from bringup.values.ruin import Evidence, Shortfall, evidence_in, ruins
 
@@ -87,8 +88,8 @@ class Metric:
     name: str
     function: MetricFunction
     at_least: float | None = None
-    # A threshold that nobody chose for this model must suit any. So it takes the outputs `as_scores`, and
-    # the signs of `ruins` fail a model whatever its score.
+    # A threshold that nobody chose for this model must suit any. So it takes the outputs `as_scores` and
+    # `without_padding`, and the signs of `ruins` fail a model whatever its score.
     is_default: bool = False
 
     @property
@@ -109,6 +110,8 @@ class Metric:
         evidence = {}
         if self.is_default:
             expected, actual = as_scores(expected, actual, feeds)
+            expected = without_padding(expected, feeds)
+            actual = without_padding(actual, feeds)
             evidence = evidence_in(expected, actual, feeds)
         found = powers(expected, actual)
         return Reading(self, _decibels([found]), is_blank, found, evidence)
