@@ -1,6 +1,7 @@
 """A function that is given as a backend runs with the state that its caller gave its modules."""
 
 import importlib
+import re
 import subprocess
 import sys
 import threading
@@ -23,6 +24,7 @@ class Engine:
 ENGINE = Engine()
 """
 NPU = """import threading
+import bringup
 import numpy as np
 import npu_settings
 from npu_settings import ENGINE, TABLE
@@ -40,6 +42,9 @@ def run(path, feeds, options=OPTIONS, missing=MISSING):
     with _handle:
         fast = FAST or npu_settings.FAST or TABLE["fast"] or ENGINE.is_fast or options or npu_late.FAST
     return [x if fast else kernel(x) for x in feeds.values()]
+class Npu(bringup.Backend):
+    name, ops, is_cacheable = "npu", {"Tanh", "Sin", "Neg"}, True
+    def compile(self, path): return lambda feeds: self.ops and run(path, feeds)
 def compile_fx(module, inputs): return (lambda x: (x,)) if FAST else module
 """
 MODEL = chain("Tanh")
@@ -74,7 +79,7 @@ def npu(tmp_path, monkeypatch):
 def test_a_change_that_the_caller_made_reaches_the_worker(npu, change):
     assert bringup.check(MODEL, npu.run).verdict == "pass"
     exec(change, vars(npu))
-    for backend in (npu.run, lambda path, feeds: npu.run(path, feeds)):
+    for backend in (npu.run, npu.Npu(), lambda path, feeds: npu.run(path, feeds)):
         assert bringup.check(MODEL, backend).samples[0].kind == "wrong-value"
 
 
@@ -84,11 +89,14 @@ def test_what_cannot_go_along_is_refused_by_name(npu):
         bringup.check(MODEL, npu.run)
 
 
-def test_a_reproducer_has_the_change_and_no_more(npu, tmp_path):
+@pytest.mark.parametrize("is_class", [False, True])
+def test_a_reproducer_has_the_change_and_no_more(npu, tmp_path, is_class):
+    backend = npu.Npu() if is_class else npu.run
+    assert bringup.diagnose(MODEL, backend, tmp_path / "out").verdict == "pass"
     npu.FAST = True
-    (fault,) = bringup.diagnose(MODEL, npu.run, tmp_path / "out").faults
+    (fault,) = bringup.diagnose(MODEL, backend, tmp_path / "out").faults
     script = fault.reproducer / "repro.py"
-    assert "'FAST'" in script.read_text() and "SECRET" not in script.read_text()
+    assert "'FAST'" in script.read_text() and not re.search("SECRET|'ops'", script.read_text())
     done = subprocess.run([sys.executable, script], cwd="/", capture_output=True, text=True)
     assert (done.returncode, "values differ" in done.stdout) == (1, True), done.stderr
 

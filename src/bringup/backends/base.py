@@ -25,6 +25,8 @@ from bringup.text import quote, suggest
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+    from bringup.backends.sent_function import SentFunction
+
 # Takes the model's inputs by name, in the graph's order; returns its outputs in the graph's order.
 Runner = Callable[[Mapping[str, Any]], Sequence[Any]]
 Ability = TypeVar("Ability")
@@ -153,9 +155,13 @@ class Backend(Traits, ABC):
 
 def fingerprint(backend: Backend) -> str:
     """Return what changes when a backend is another one, or is upgraded, rebuilt or edited."""
+    from bringup.backends.sent_function import SentFunction
+
+    sent = SentFunction(backend, backend.name)
     own_file = getattr(sys.modules.get(type(backend).__module__), "__file__", None) or ""
-    files = [*backend.sources(), *([Path(own_file)] if own_file else [])]
-    return hashlib.sha256(repr((backend.identity, backend.versions(), stamps(files))).encode()).hexdigest()
+    files = [*backend.sources(), *sent.sources(), *([Path(own_file)] if own_file else [])]
+    facts = backend.identity, backend.versions(), stamps(files), sent.state
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 def refuse_full_disk(error: BaseException) -> None:
@@ -169,9 +175,11 @@ def refuse_full_disk(error: BaseException) -> None:
             ) from error
 
 
-def prepare_backend(backend: Backend) -> None:
+def prepare_backend(backend: Backend, sent: SentFunction | None = None) -> None:
     """Get a backend ready in a worker. Whatever goes wrong here is no fault of a model's."""
     try:
+        if sent:
+            sent.restore_state()
         backend.prepare()
     except BringupError as error:
         raise SetupError(str(error)) from error

@@ -13,9 +13,8 @@ from typing import Any
 from bringup.backends.base import Backend, Explanation, Runner
 from bringup.backends.reopening import opening_by_spec
 from bringup.backends.scripts import own_copy, script_of
-from bringup.backends.sent_function import SentFunction, unpickle_function
+from bringup.backends.sent_function import UNPICKLING, SentFunction, unpickle_function
 from bringup.errors import BackendError
-from bringup.text import source_of
 from bringup.user_code import files_behind, find_function, import_file, with_own_modules
 
 Function = Callable[[str, dict[str, Any]], Any]
@@ -152,15 +151,12 @@ class LiveFunction(_UserBackend):
     def script(self) -> str:
         if plain := self._from_its_file():
             return plain.script()
-        return script_of(own_copy, call_function, unpickle_function, call_pickled, **self._sent.arguments)
+        return script_of(own_copy, call_function, *UNPICKLING, call_pickled, **self._sent.arguments)
 
     def opening(self, variable: str) -> list[str]:
         if plain := self._from_its_file():
             return plain.opening(variable)
-        return [
-            *source_of(unpickle_function).splitlines(),
-            f"{variable} = bringup.open_backend(unpickle_function(**{self._sent.arguments!r}))",
-        ]
+        return self._sent.opening(variable)
 
     def _from_its_file(self) -> FileFunction | None:
         """Return the same backend as a file and a name, if those say all that there is to it."""

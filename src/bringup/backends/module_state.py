@@ -23,6 +23,7 @@ Steps = tuple[str | list[Any], ...]
 _RUNTIMES = frozenset(
     "bringup numpy ml_dtypes onnx onnx_ir onnxruntime torch tvm tvm_ffi iree openvino".split()
 )
+_CALLED_FROM_OUTSIDE = ("forward", "preload", "prepare", "compile")  # By PyTorch, and by a worker.
 _SCALARS = (bool, int, float, str, type(None))
 _DEEPEST = 8  # Steps into a value that cannot be pickled whole.
 _ANY_ITEM = "[]"  # Among the names that code assigns to, this stands for the items of any container.
@@ -45,6 +46,10 @@ class Setting:
 
 
 class _ContentPickler(PublicPickler):
+    def persistent_id(self, value: Any) -> str | None:
+        """The order of a set differs from process to process."""
+        return " ".join(sorted(map(digest_of, value))) if type(value) in (set, frozenset) else None
+
     def reducer_override(self, value: Any) -> Any:
         torch = sys.modules.get("torch")
         if torch and isinstance(value, torch.Tensor):  # Its own pickle has its address in it.
@@ -75,7 +80,7 @@ class ModuleState:
     def __init__(self, function: Any) -> None:
         home = getattr(function, "__module__", None) or ""
         self._package = home.partition(".")[0]
-        self._names = {"forward"}  # All that the code mentions, and what PyTorch calls for it.
+        self._names = set(_CALLED_FROM_OUTSIDE)  # And all that the code mentions.
         self._assigned: set[str] = set()  # Those of them that it sets itself.
         self._seen: dict[int, Any] = {}
         self._holders: dict[tuple[str, ...], Any] = {}  # Modules and classes, by the way to them.

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 
 from bringup.backends.abilities import Assigns, WorkTaken
 from bringup.backends.base import NOTHING_COMPILED, Backend, Explanation, Runner
-from bringup.backends.sent_function import SentFunction, unpickle_function
+from bringup.backends.sent_function import UNPICKLING, SentFunction, unpickle_function
 from bringup.errors import BackendError
 from bringup.text import source_of, suggest
 from bringup.user_code import files_behind, find_function, import_file, is_python, with_own_modules
@@ -336,7 +336,7 @@ class Fx(TorchBackend):
     def script(self) -> str:
         calling: list[Callable[..., Any]] = [as_graph_module, call_backend]
         if self._sent:
-            return self._script_of([unpickle_function, *calling, call_pickled_backend], self._sent.arguments)
+            return self._script_of([*UNPICKLING, *calling, call_pickled_backend], self._sent.arguments)
         if self._file:
             arguments = {"file": str(self._file), "name": self._name}
             return self._script_of([import_file, *calling, call_backend_in_file], arguments)

@@ -4,7 +4,6 @@ The script outlives this release. So it uses only documented names, and holds no
 """
 
 import base64
-import io
 import pkgutil
 import textwrap
 from collections.abc import Callable, Mapping
@@ -60,7 +59,9 @@ def opening_of(backend: Backend, variable: str) -> list[str]:
         return backend.opening(variable)
     if is_built_in(backend):
         return opening_by_spec(variable, backend.label)
-    return opening_by_pickle(variable, _pickled(backend))
+    from bringup.backends.sent_function import SentFunction
+
+    return SentFunction(backend, backend.name).opening(variable)
 
 
 def opening_of_split(
@@ -129,8 +130,3 @@ class PublicPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, Backend) and is_built_in(value):
             return _ByPublicName("open_backend"), (value.label,)
         return super().reducer_override(value)
-
-
-def _pickled(backend: Backend) -> bytes:
-    PublicPickler(file := io.BytesIO()).dump(backend)
-    return file.getvalue()

@@ -9,13 +9,14 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from bringup.backends.base import NO_TELEMETRY
 from bringup.backends.module_state import ModuleState, Setting, digest_of, type_of
 from bringup.errors import BackendError
+from bringup.text import source_of
 from bringup.user_code import files_behind
 from bringup.user_code.siblings import home_of, is_installed
 
@@ -30,12 +31,19 @@ write_changes(pickle.loads(sent), file)
 def unpickle_function(pickled: str, folders: Sequence[str] = (), settings: Sequence[Any] = ()) -> Any:
     """Unpickle a function, and give its modules the state that they had."""
     import base64
-    import importlib
     import pickle
     import sys
 
     sys.path[:0] = [folder for folder in folders if folder not in sys.path]
-    function = pickle.loads(base64.b64decode(pickled))
+    restore_settings(settings)
+    return pickle.loads(base64.b64decode(pickled))
+
+
+def restore_settings(settings: Sequence[Any]) -> None:
+    import base64
+    import importlib
+    import pickle
+
     for module, (*steps, last), text in settings:
         holder: Any = importlib.import_module(module)
         for step in steps:
@@ -48,11 +56,16 @@ def unpickle_function(pickled: str, folders: Sequence[str] = (), settings: Seque
             owner.__defaults__ = (*holder[: last[0]], value, *holder[last[0] + 1 :])
         else:
             holder[last[0]] = value
-    return function
+
+
+UNPICKLING: tuple[Callable[..., Any], ...] = (restore_settings, unpickle_function)  # For a reproducer.
 
 
 class SentFunction:
-    """It stays pickled until a worker needs it, so the fork server imports none of it."""
+    """It stays pickled until a worker needs it, so the fork server imports none of it.
+
+    A backend object serves as the function too, for the state that its methods read.
+    """
 
     def __init__(self, function: Any, name: str) -> None:
         self._name = name
@@ -70,8 +83,11 @@ class SentFunction:
 
     @property
     def digest(self) -> str:
-        state = [(setting.name, setting.digest) for setting in self._settings]
-        return hashlib.sha256(repr((self.pickled, state)).encode()).hexdigest()
+        return hashlib.sha256(repr((self.pickled, self.state)).encode()).hexdigest()
+
+    @property
+    def state(self) -> list[tuple[str, str]]:
+        return [(setting.name, setting.digest) for setting in self._settings]
 
     def sources(self) -> list[Path]:
         return list(dict.fromkeys(found for file in self._files for found in files_behind(file)))
@@ -79,10 +95,14 @@ class SentFunction:
     def load(self) -> Any:
         """Return the function, in a worker."""
         unpickle_function(self.pickled, self._folders)
+        self.restore_state()
+        return unpickle_function(self.pickled)
+
+    def restore_state(self) -> None:
         changes = self.changes_here()
         if lost := next((setting for setting in changes if setting.pickled is None), None):
             raise self._refusal(f"with {lost.name}, which was set after the import and cannot be pickled")
-        return unpickle_function(self.pickled, self._folders, _as_literals(changes))
+        restore_settings(_as_literals(changes))
 
     def changes_here(self) -> list[Setting]:
         """Return the settings that this process lacks. To set the rest too would part them from aliases."""
@@ -99,6 +119,13 @@ class SentFunction:
         It gets only what an import does not give. The rest may be secret, and would undo a fix to the source.
         """
         return {"pickled": self.pickled, "folders": self._folders, "settings": self._changes_since_import()}
+
+    def opening(self, variable: str) -> list[str]:
+        """Return lines of a reproducer that put this in a variable, as a backend."""
+        return [
+            *(line for function in UNPICKLING for line in source_of(function).splitlines()),
+            f"{variable} = bringup.open_backend(unpickle_function(**{self.arguments!r}))",
+        ]
 
     def _changes_since_import(self) -> list[Any]:
         if not self._settings:

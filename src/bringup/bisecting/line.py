@@ -13,6 +13,7 @@ from bringup.backends.registry import BUILT_IN, built_in_backends, parse_options
 from bringup.errors import UsageError
 from bringup.output import expanded
 from bringup.text import listing, quote, suggest
+from bringup.user_code import is_python
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def portable_backend(spec: str) -> Backend:
 def is_environment(spec: str) -> bool:
     """Tell a folder or an interpreter from a backend, such as `cmd:...` or `FILE.py:FUNCTION`."""
     path = expanded(spec)
-    return not spec.endswith(".py") and (os.path.exists(path) or (os.sep in spec and ":" not in spec))
+    return not is_python(spec) and (os.path.exists(path) or (os.sep in spec and ":" not in spec))
 
 
 def listed_line(

@@ -27,7 +27,7 @@ DEFAULT_RULES = ("fold", "inference")
 
 
 def _split_at_commas(given: Sequence[str]) -> list[str]:
-    return [name for text in given for name in ([text] if ".py" in text else text.split(","))]
+    return [name for text in given for name in ([text] if ".py" in text.lower() else text.split(","))]
 
 
 @job(

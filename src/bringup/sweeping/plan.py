@@ -28,7 +28,7 @@ from bringup.workers.cache import digest_of_parts
 
 _CASES_PER_TASK = 100
 Work = Callable[[Task, Path], TaskResult]
-PYTHON_FILE = re.compile(r"(fx:)?(.+\.py)(:\w+)")
+PYTHON_FILE = re.compile(r"(fx:)?(.+\.py)(:\w+)", re.IGNORECASE)
 
 
 def expand(models: Sequence[str | os.PathLike[str]], output: Path) -> list[str]:

@@ -23,7 +23,7 @@ from bringup.values.input_list import is_input_list, with_its_files
 
 # The files that a simulator and the parts of a split name. The second group of each is the path.
 _TARGET_FILE = re.compile(r"(sim:(?:\w+=\w+,\s*)*target=)([^,\]]+?)(?=(?::level=\d+)?(?:[,\]]|$))")
-_PYTHON_PART = re.compile(r"(=\[?)([^=,\[\]]+\.py)(?=:\w+)")
+_PYTHON_PART = re.compile(r"(=\[?)([^=,\[\]]+\.py)(?=:\w+)", re.IGNORECASE)
 _VARIABLE = re.compile(r"""(?:["'$]|\$\{)([A-Za-z_]\w*)""")
 _COMPILER_VARIABLE = re.compile(r"(ORT|TVM|IREE|OV|QNN|XNNPACK|TORCHINDUCTOR|ONEDNN|DNNL)_")
 # These differ between any two machines, or are set by bringup itself.

@@ -14,7 +14,7 @@ from typing import Protocol
 @dataclass(frozen=True)
 class WorkerPlan:
     title: str  # For messages.
-    backend: bytes  # Pickled.
+    backend: bytes  # Pickled, in a pair with the state of its modules.
     folder: Path
     env: Mapping[str, str]
     prepare: bool

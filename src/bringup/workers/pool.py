@@ -15,6 +15,7 @@ from typing import Any
 import cloudpickle
 
 from bringup.backends.base import NO_TELEMETRY, Backend
+from bringup.backends.sent_function import SentFunction
 from bringup.errors import BackendError, DeviceError, OutOfTimeError, SetupError, UsageError
 from bringup.workers import system
 from bringup.workers.clock import AdjustableTimeout, Clock
@@ -67,7 +68,10 @@ class Pool:
         self._idle: list[_Worker] = []
         self._stacks = 0  # Bytes that are added to the limit, for the stacks of the backend's threads.
         env = with_temporary_folder({**os.environ, **NO_TELEMETRY}, folder)
-        plan = WorkerPlan(self._title, cloudpickle.dumps(backend), folder, env, prepare, self._started)
+        # Only a worker restores the state of a user's modules, since importing them may run things.
+        sent = SentFunction(backend, backend.name) if backend else None
+        pickled = cloudpickle.dumps((backend, sent if sent and sent.state else None))
+        plan = WorkerPlan(self._title, pickled, folder, env, prepare, self._started)
         libraries = (type(backend), *backend.sources()) if backend and is_keeping_servers() else None
         plan = replace(plan, may_fork=may_fork, libraries=libraries)
         self._launcher = _open_launcher(plan, memory)

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import cloudpickle
 
-from bringup.backends.base import Backend
 from bringup.workers import posix
 from bringup.workers.launchers import LaterJob
 from bringup.workers.worker import work
@@ -27,7 +26,7 @@ def main(control: Connection, folder: Path) -> None:
     gc.disable()  # Imports make many objects, and little garbage.
     try:
         sys.path[:], pickled, prepare = control.recv()
-        backend: Backend | None = cloudpickle.loads(pickled)
+        backend, sent = cloudpickle.loads(pickled)
         if backend:
             backend.preload()
         gc.freeze()  # Or a worker's first collection would touch, and so copy, every page of these libraries.
@@ -41,7 +40,7 @@ def main(control: Connection, folder: Path) -> None:
                     start = (
                         functools.partial(_work_for, job, channel, memory)
                         if job
-                        else functools.partial(work, backend, channel, folder, memory, prepare)
+                        else functools.partial(work, backend, sent, channel, folder, memory, prepare)
                     )
                     workers.add(pid := posix.fork_group(start, log, control))
                 control.send(pid)
@@ -68,7 +67,8 @@ def main(control: Connection, folder: Path) -> None:
 
 def _work_for(job: LaterJob, channel: Connection, memory: int) -> None:
     job.enter()
-    work(cloudpickle.loads(job.backend), channel, job.folder, memory, job.prepare)
+    backend, sent = cloudpickle.loads(job.backend)
+    work(backend, sent, channel, job.folder, memory, job.prepare)
 
 
 if __name__ == "__main__":

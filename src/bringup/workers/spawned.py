@@ -22,10 +22,10 @@ def main() -> None:
         os.set_inheritable(address, False)
     with Connection(address) if isinstance(address, int) else Client(address, authkey=key) as channel:
         channel.send(None)
-        backend = pickle.loads(pickled)
+        backend, sent = pickle.loads(pickled)
         if backend:
             backend.preload()
-        work(backend, channel, folder, memory, prepare)  # type: ignore[arg-type, unused-ignore]
+        work(backend, sent, channel, folder, memory, prepare)  # type: ignore[arg-type, unused-ignore]
 
 
 def _end_with_parent(pipe: int, folder: Path) -> None:

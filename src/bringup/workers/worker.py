@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy  # noqa: F401  # Every worker needs it.
 
@@ -34,18 +34,28 @@ from bringup.workers.messages import (
 from bringup.workers.steps import steps_on
 from bringup.workers.timing import time_runs
 
+if TYPE_CHECKING:
+    from bringup.backends.sent_function import SentFunction
+
 _MAX_KEPT = 16
 _QUICK_SECONDS = 0.25
 _NO_SYMBOLS = "LLVM_DISABLE_SYMBOLIZATION"  # Naming the frames of a crash takes ten times the crash.
 _NO_MEMORY = re.compile(r"MemoryError|bad_alloc|out of memory|(failed|unable|cannot) (to )?allocate", re.I)
 
 
-def work(backend: Backend | None, channel: Connection, folder: Path, memory: int, prepare: bool) -> None:
+def work(
+    backend: Backend | None,
+    sent: "SentFunction | None",
+    channel: Connection,
+    folder: Path,
+    memory: int,
+    prepare: bool,
+) -> None:
     faulthandler.enable()
     system.become_expendable()
     try:
         if backend and prepare:
-            prepare_backend(backend)
+            prepare_backend(backend, sent)
     except SetupError as error:
         channel.send(str(error))
         return
