@@ -61,7 +61,7 @@ def steps(folder):
 
 
 def drift(folder):
-    for depth in (6, 60):
+    for depth in (6, 60, 180):
         model = saved(chain(*["Sin", "Neg"] * (depth // 2), shape=(8, 512, 512)), folder)
         backend = planted.backend("half_precision")
         run(folder, f"diagnose, drift through {depth} layers of 8 MiB", "diagnose", model, "-b", backend)

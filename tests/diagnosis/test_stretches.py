@@ -10,7 +10,7 @@ from bringup.comparison import recorded
 from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.low_precision import record_without_overflow
 from bringup.comparison.runner import open_reference
-from bringup.diagnosis import drift, exposed, vetting
+from bringup.diagnosis import drift, exposed, prober, vetting
 from tests.diagnosis.test_vetting import failing
 from tests.support import planted
 from tests.support.models import chain, random_graph, text_model
@@ -21,14 +21,14 @@ def widths(monkeypatch):
     """Has each stretch hold a few small values, and lists how many outputs each one had."""
     seen = []
 
-    def watched(prober, nodes):
-        for stretch in exposed.exposed_stretches(prober, nodes):
+    def watched(*arguments):
+        for stretch in exposed.exposed_stretches(*arguments):
             seen.append(len(stretch.case.outputs))
             yield stretch
 
     monkeypatch.setattr(drift, "exposed_stretches", watched)
     monkeypatch.setattr(exposed, "_STRETCH_BYTES", 150)
-    monkeypatch.setattr(drift, "_WEIGHED_BYTES", 100)
+    monkeypatch.setattr(prober, "_WEIGHED_BYTES", 100)
     return seen
 
 
@@ -55,6 +55,13 @@ def test_errors_add_up_across_stretches_and_a_late_fault_is_seen(widths, last_ga
     with failing(chain(*["Identity"] * 4), each_a_little_high, *names) as suspect:
         assert (vetting.dismiss_accumulated_rounding(suspect) is not suspect) == is_drift
     assert len(widths) > 1
+
+
+def test_a_screen_that_is_weighed_in_parts_names_every_wrong_node(widths):
+    ops = ["Tanh", "Neg"] * 5
+    with failing(chain(*ops), planted.wrong_tanh, "tanh0") as suspect:
+        groups = exposed.each_alone(suspect.prober.program.everything)
+        assert suspect.prober.screen(groups) == groups[::2]
 
 
 def test_values_after_an_overflow_are_computed_again_and_not_held(monkeypatch):

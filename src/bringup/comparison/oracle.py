@@ -78,8 +78,12 @@ class Oracle:
         fresh: bool = False,
         reuse: bool = False,
         unweighed: int = 0,
+        weigh: Callable[[Feeds], Failure | None] | None = None,
     ) -> Failure | None:
-        """Up to `unweighed` wrong outputs are not tested for drift. The result is then only a suspicion."""
+        """Up to `unweighed` wrong outputs are not tested for drift. The result is then only a suspicion.
+
+        `weigh` makes that test in place of the oracle's own.
+        """
         reply = self._run(
             case, replace(self._options(like), fill_byte=fill_byte, fresh=fresh, reuse=reuse), like
         )
@@ -89,7 +93,7 @@ class Oracle:
         failure = failure_in(differences_in(case, actual, self.settings.tolerance))
         if failure is None or len({entry.output for entry in failure.differences}) <= unweighed:
             return failure
-        return self.weigh(case, actual)
+        return weigh(actual) if weigh else self.weigh(case, actual)
 
     def weigh(self, case: Case, actual: Feeds) -> Failure | None:
         """Judge outputs that are at hand, telling drift from a fault."""

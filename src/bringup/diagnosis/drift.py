@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bringup.comparison.outputs import differences_in, failure_in, largest_error
-from bringup.diagnosis.exposed import exposed_stretches, fed_with, in_stretches
+from bringup.diagnosis.exposed import each_alone, exposed_stretches, fed_with
 from bringup.diagnosis.prober import CutProber
 from bringup.diagnosis.result import Drift, DriftStep
 from bringup.graph.walk import name_of
@@ -19,7 +19,6 @@ from bringup.values.compare import Tolerance, agree
 
 _STEPS_SHOWN = 7
 _CURVE_POINTS = 200
-_WEIGHED_BYTES = 16 << 20  # Up to 16 noisy runs of these are held at once.
 
 
 @dataclass(frozen=True)
@@ -52,8 +51,8 @@ def only_accumulates(prober: CutProber, nodes: Nodes) -> bool:
 
 def _is_each_right(prober: CutProber, nodes: Nodes, actual: Feeds) -> bool:
     oracle = prober.oracle.using(tolerance=Tolerance())
-    for part in in_stretches(prober.program, nodes, _WEIGHED_BYTES):
-        apart = prober.program.cut([frozenset([node]) for node in sorted(part)], exposed=True)
+    for groups in prober.to_weigh(each_alone(nodes)):
+        apart = prober.program.cut(groups, exposed=True)
         answered = oracle.reference.answered(fed_with(apart, actual))
         if answered is None:
             return False
@@ -68,7 +67,7 @@ def lose_sign_of_zero(prober: CutProber, nodes: Nodes) -> Nodes:
     """Return those of the nodes that give a zero of the wrong sign, where that changes another's result."""
     program = prober.program
     oracle = prober.oracle
-    apart = program.cut([frozenset([node]) for node in sorted(nodes)], exposed=True)
+    apart = program.cut(each_alone(nodes), exposed=True)
     zeros = {
         name: source
         for name, source in apart.sources.items()

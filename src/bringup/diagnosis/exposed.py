@@ -1,7 +1,6 @@
 """The backend's value at every node, in bounded memory: a stretch of nodes at a time."""
 
 import copy
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -30,8 +29,9 @@ def exposed_stretches(prober: CutProber, nodes: Nodes) -> Iterator[Stretch]:
     Exposing a value already stops any fusion across it, so a cut there changes nothing more.
     """
     program = prober.program
+    stretches = program.in_stretches(each_alone(nodes), _STRETCH_BYTES)
     # A value that is written to again is not what its readers got, so it cannot be handed on.
-    parts = [nodes] if program.graph.has_effects else list(in_stretches(program, nodes, _STRETCH_BYTES))
+    parts = [nodes] if program.graph.has_effects else [frozenset().union(*one) for one in stretches]
     last_read = {
         name: number
         for number, part in enumerate(parts)
@@ -60,12 +60,8 @@ def fed_with(case: Case, actual: Feeds) -> Case:
     return replace(case, feeds=feeds)
 
 
-def in_stretches(program: GraphProgram, nodes: Nodes, most_bytes: int) -> Iterator[Nodes]:
-    """Split nodes, in their order, into runs that each write about this much, or have one node."""
-    order = sorted(nodes)
-    written = itertools.accumulate(map(program.bytes_written, order), initial=0)
-    places = dict(zip(order, written, strict=False))
-    return (frozenset(part) for _, part in itertools.groupby(order, lambda node: places[node] // most_bytes))
+def each_alone(nodes: Nodes) -> list[Nodes]:
+    return [frozenset([node]) for node in sorted(nodes)]
 
 
 def _needed_for(program: GraphProgram, value: ir.Value) -> list[str]:

@@ -5,19 +5,22 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from bringup.backends.abilities import stages_of
 from bringup.comparison.oracle import Oracle, ProbeSettings
 from bringup.diagnosis.program import GraphProgram
-from bringup.search.failure import Failure
+from bringup.search.failure import Failure, is_fault
 from bringup.search.program import Nodes
+from bringup.values.arrays import Feeds
 from bringup.workers.messages import COMPILE
 from bringup.workers.threads import in_parallel
 
 _LOG = logging.getLogger("bringup.search")
 _SCREEN_NODES = 1000
 _SCREEN_BYTES = 1 << 27
+_WEIGHED_BYTES = 1 << 24  # Up to 16 noisy runs of so many outputs are held at once.
 _SCREEN_SPLITS = 2
 _FEW_SUSPECTS = 3  # Each gets a probe of its own anyway, which is cheaper than noise on the whole batch.
 
@@ -64,7 +67,9 @@ class CutProber:
         return [group for suspects in found for group in suspects]
 
     def _screen(self, groups: Sequence[Nodes], splits: int = _SCREEN_SPLITS) -> list[Nodes]:
-        failure = self.oracle.judge_once(self.program.cut(groups), unweighed=_FEW_SUSPECTS)
+        parts = self.to_weigh(groups)
+        weigh = partial(self._weigh_each, parts) if len(parts) > 1 else None
+        failure = self.oracle.judge_once(self.program.cut(groups), unweighed=_FEW_SUSPECTS, weigh=weigh)
         if failure is None or failure.kind == "drift":
             return []
         if failure.is_silent:
@@ -75,6 +80,20 @@ class CutProber:
             return []
         half = len(groups) // 2
         return self._screen(groups[:half], splits - 1) + self._screen(groups[half:], splits - 1)
+
+    def to_weigh(self, groups: Sequence[Nodes]) -> list[list[Nodes]]:
+        """Split groups into as many as can be tested for drift together, in bounded memory."""
+        if self.program.graph.has_effects:  # The outputs of such a cut are not those of its parts.
+            return [list(groups)]
+        return self.program.in_stretches(groups, _WEIGHED_BYTES)
+
+    def _weigh_each(self, parts: list[list[Nodes]], actual: Feeds) -> Failure | None:
+        """Return one failure that has the differences of all the parts that do more than drift."""
+        cases = map(self.program.cut, parts)
+        found = (self.oracle.weigh(case, {name: actual[name] for name in case.expected}) for case in cases)
+        faults = [failure for failure in found if failure and is_fault(failure)]
+        differences = tuple(entry for fault in faults for entry in fault.differences)
+        return replace(faults[0], differences=differences) if faults else None
 
     def _batches(self, groups: Sequence[Nodes]) -> Iterator[list[Nodes]]:
         """A large screen is halved so that two workers can share it. One does the same, for equal results."""
