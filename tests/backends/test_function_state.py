@@ -109,3 +109,12 @@ def test_an_fx_backend_has_its_state_too(npu, tmp_path):
         (torch.nn.Tanh(), (torch.ones(2),)), bringup.Fx(npu.compile_fx), tmp_path / "out"
     ).faults
     assert fault.kind == "wrong-value" and fault.reproducer
+
+
+def test_a_function_that_imports_from_its_package_has_a_reproducer(tmp_path, monkeypatch):
+    (package := tmp_path / "npu_tools").mkdir()
+    (package / "__init__.py").write_text("from tests.support.planted import wrong_tanh")
+    (package / "driver.py").write_text("from . import wrong_tanh\ndef run(*given): return wrong_tanh(*given)")
+    monkeypatch.syspath_prepend(tmp_path)
+    run = importlib.import_module("npu_tools.driver").run
+    assert [fault.ops for fault in bringup.diagnose(MODEL, run, tmp_path / "out").faults] == [("Tanh",)]

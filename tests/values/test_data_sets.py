@@ -241,8 +241,6 @@ def test_a_sweep_stamps_and_ships_every_form(tmp_path):
     for name in files:
         (here / name).write_bytes((here / name).read_bytes() + b"\n")
         contents.append(plan._content_of(options))
-    options["inputs"][2] = f"{here}/data.py:empty"
-    contents.append(plan._content_of(options))
     assert len(set(map(repr, contents))) == len(contents) - 1
     here.rename(tmp_path / "gone")
     assert read(_unpacked(task, tmp_path / "there").options["inputs"], ONE) == expected

@@ -133,7 +133,10 @@ class LiveFunction(_UserBackend):
         importable = (
             getattr(function, "__qualname__", "").isidentifier() and function.__module__ != "__main__"
         )
-        self._home = (file, function.__name__) if importable and Path(file).is_file() else None
+        is_alone = (
+            importable and Path(file).is_file() and not _needs_its_package(function.__module__, Path(file))
+        )
+        self._home = (file, function.__name__) if is_alone else None
 
     @property
     def identity(self) -> str:
@@ -163,3 +166,10 @@ class LiveFunction(_UserBackend):
         if self._home is None or self._sent.arguments["settings"]:
             return None
         return FileFunction(Path(self._home[0]), self._home[1])
+
+
+def _needs_its_package(module: str, file: Path) -> bool:
+    """Run by its path, a file cannot import from the package that it is part of."""
+    package = re.escape(module.partition(".")[0])
+    imports = rf"^\s*(from\s+\.|(from|import)\s+{package}\b)"
+    return re.search(imports, file.read_text(errors="replace"), re.MULTILINE) is not None
