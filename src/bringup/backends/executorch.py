@@ -30,11 +30,14 @@ def xnnpack_partitioner(is_kept: Any) -> Any:
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
     partitioner = XnnpackPartitioner()
-    for config in partitioner.target_partitioner_configs.values() if is_kept else ():
-        check = config.check_constraints
-        members = config.get_partition
-        config.check_constraints = lambda node, ep, check=check: not is_kept(node) and check(node, ep)
-        config.get_partition = lambda *args, members=members: [n for n in members(*args) if not is_kept(n)]
+    if is_kept:
+        for config in partitioner.target_partitioner_configs.values():
+            check = config.check_constraints
+            members = config.get_partition
+            config.check_constraints = lambda node, ep, check=check: not is_kept(node) and check(node, ep)
+            config.get_partition = lambda *args, members=members: [
+                n for n in members(*args) if not is_kept(n)
+            ]
     return partitioner
 
 

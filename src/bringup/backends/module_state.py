@@ -153,8 +153,9 @@ class ModuleState:
             self._dump(type(value))
             own = {} if isinstance(value, type) else getattr(value, "__dict__", {})
             parts = [((name,), item) for name, item in own.items()]
-        for more, part in parts if len(steps) < _DEEPEST else ():
-            yield from self._settings(module, (*steps, *more), part)
+        if len(steps) < _DEEPEST:
+            for more, part in parts:
+                yield from self._settings(module, (*steps, *more), part)
 
     def _dump(self, root: Any) -> bytes:
         """Pickle a value, and take note of each function, class and module in it."""

@@ -70,7 +70,7 @@ def release_line(
 
     def setups(version: Version) -> Iterator[Backend]:
         newest = [f"{name}=={version}" for name in wanted.packages]
-        newest += [*wanted.others, *["onnx", "ml_dtypes"] * needs_onnx, "numpy"]
+        newest += [*wanted.others, *(["onnx", "ml_dtypes"] if needs_onnx else []), "numpy"]
         older = [*newest, _OLD_NUMPY]
         if not environments.holds(older):
             python = environments.get(newest)

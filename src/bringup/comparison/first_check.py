@@ -106,9 +106,10 @@ class ModelCheck:
     def later_failing(self, comparison: Comparison) -> Iterator[list[Outcome]]:
         """Run the rest of the data set again, to have the tensors of the samples that failed."""
         labels = {result.label for result in comparison.results[len(comparison.outcomes) :] if result.kind}
-        for batch in self.later() if self.later and labels else ():
-            if failed := [sample for sample in batch if sample.label in labels]:
-                yield self.to_search(compare(self.expected, self.actual, failed, self.policy).outcomes)
+        if self.later and labels:
+            for batch in self.later():
+                if failed := [sample for sample in batch if sample.label in labels]:
+                    yield self.to_search(compare(self.expected, self.actual, failed, self.policy).outcomes)
 
     def run(self) -> Comparison:
         """Compare as the user would run it, and see that it is the backend that ran it."""

@@ -101,16 +101,17 @@ def types_at_cuts(oracle: Oracle, recording: Recording) -> dict[ir.DataType, boo
         return Case(dialect.control({"y": "Identity"}, {"a": array}), {"a": array}, {"y": array})
 
     dtypes = {ir.DataType.from_numpy(dtype) for dtype in {entry.dtype for entry in recording.types.values()}}
-    for dtype in (
-        sorted(filter(dialect.is_portable, dtypes - {ir.DataType.FLOAT})) if dialect.can_cast else ()
-    ):
-        if not (bare := oracle.judge(identity_on(dtype))) or not is_fault(bare):
-            continue
-        if is_fault(oracle.judge(identity_on(ir.DataType.FLOAT))):  # It is Identity that fails, not the type.
-            return {}
-        cast = oracle.judge(dialect.through_float32(identity_on(dtype), [dtype]))
-        if not bare.matches(cast):
-            found[dtype] = not is_fault(cast)
+    if dialect.can_cast:
+        for dtype in sorted(filter(dialect.is_portable, dtypes - {ir.DataType.FLOAT})):
+            if not (bare := oracle.judge(identity_on(dtype))) or not is_fault(bare):
+                continue
+            if is_fault(
+                oracle.judge(identity_on(ir.DataType.FLOAT))
+            ):  # It is Identity that fails, not the type.
+                return {}
+            cast = oracle.judge(dialect.through_float32(identity_on(dtype), [dtype]))
+            if not bare.matches(cast):
+                found[dtype] = not is_fault(cast)
     return found
 
 

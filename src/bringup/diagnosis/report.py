@@ -152,9 +152,9 @@ def _operators(fault: Fault) -> str:
 def _kind(fault: Fault) -> str:
     return (
         fault.kind
-        + " (flaky)" * fault.flaky
-        + " (disputed)" * fault.disputed
-        + " (unspecified)" * bool(fault.unspecified)
+        + (" (flaky)" if fault.flaky else "")
+        + (" (disputed)" if fault.disputed else "")
+        + (" (unspecified)" if (fault.unspecified) else "")
     )
 
 
@@ -193,7 +193,7 @@ def _print_drift(screen: Screen, drift: Drift) -> None:
     if drift.step is not None:
         shown = {*range(0, len(drift.by_step), math.ceil(len(drift.by_step) / _STEPS)), drift.step}
         marked = (
-            (at, f"{drift.by_step[at]:.1e}", "past the tolerance" * (at == drift.step))
+            (at, f"{drift.by_step[at]:.1e}", ("past the tolerance" if (at == drift.step) else ""))
             for at in sorted(shown)
         )
         screen.table(("step", "error", ""), list(marked), right=(0, 1))

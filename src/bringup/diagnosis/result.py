@@ -55,7 +55,7 @@ class Fault:
     @property
     def conditions(self) -> str:
         """When it shows, in a sentence, or nothing."""
-        when = [self.onset, "only after an earlier run" * self.needs_second_run]
+        when = [self.onset, ("only after an earlier run" if self.needs_second_run else "")]
         said = f"It fails {', '.join(filter(None, when))}." if any(when) else ""
         return f"{said} {self.unspecified and f'The specification leaves open {self.unspecified}.'}".strip()
 

@@ -94,13 +94,14 @@ class OnnxCaseRunner:
 
     def ruined_type(self, case: FuzzCase) -> str:
         """A backend may hand an input straight through an Identity, so the copy is made by Concat."""
-        for array in map(np.atleast_1d, case.content.case.feeds.values()) if case.is_special else ():
-            g = RandomGraphBuilder("", case.content.proto.opset_import[0].version)
-            g("Concat", x := g.input(array), x, axis=0)
-            model = ir.serde.deserialize_model(g.model())
-            copy = Case(model, dict(g.feeds), named(model, [np.concatenate([array, array])]))
-            if (failure := self._oracle(case).judge_once(copy, unweighed=1)) and failure.is_silent:
-                return str(array.dtype.name)
+        if case.is_special:
+            for array in map(np.atleast_1d, case.content.case.feeds.values()):
+                g = RandomGraphBuilder("", case.content.proto.opset_import[0].version)
+                g("Concat", x := g.input(array), x, axis=0)
+                model = ir.serde.deserialize_model(g.model())
+                copy = Case(model, dict(g.feeds), named(model, [np.concatenate([array, array])]))
+                if (failure := self._oracle(case).judge_once(copy, unweighed=1)) and failure.is_silent:
+                    return str(array.dtype.name)
         return ""
 
     def to_diagnose(self, case: FuzzCase) -> tuple[Any, Any]:

@@ -198,7 +198,9 @@ def gather(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
 @recipe("GatherElements Scatter ScatterElements", ANY_AXIS)
 def _by_element(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     size, shape = x.shape[axis := g.axis(x.rank)], tuple(g.one(n, g.between(1, n)) for n in x.shape)
-    reduction = g.one(None, "add", "mul", *["max", "min"] * (g.opset >= 18)) if g.opset >= 16 else None
+    reduction = (
+        g.one(None, "add", "mul", *(["max", "min"] if (g.opset >= 18) else [])) if g.opset >= 16 else None
+    )
     indices = _indices(g, shape, size)
     if op != "GatherElements" and reduction is None:  # Two updates of one place would race.
         indices = np.argsort(g.numbers(shape, 0, 1), axis) - g.one(0, size - shape[axis], size)
@@ -212,7 +214,9 @@ def _by_tuple(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     depth = g.between(1, x.rank - batch)
     sizes = x.shape[batch : batch + depth]
     outer = (*x.shape[:batch], *g.shape(g.between(0, 2)))
-    reduction = g.one(None, "add", "mul", *["max", "min"] * (g.opset >= 18)) if g.opset >= 16 else None
+    reduction = (
+        g.one(None, "add", "mul", *(["max", "min"] if (g.opset >= 18) else [])) if g.opset >= 16 else None
+    )
     indices = np.stack([_indices(g, outer, size) for size in sizes], -1).astype(np.int64)
     if op == "ScatterND" and reduction is None:
         places = g.shuffled(range(math.prod(sizes)))[: g.size()]
@@ -253,7 +257,7 @@ def _resize(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
         g.opset >= 19
     )
     made: Arguments = {
-        "mode": g.one("nearest", "linear", *["cubic"] * (g.opset >= 11)),
+        "mode": g.one("nearest", "linear", *(["cubic"] if (g.opset >= 11) else [])),
         "nearest_mode": g.one(None, "floor", "ceil", "round_prefer_ceil"),
         "coordinate_transformation_mode": g.one(*ways.split()),
         "cubic_coeff_a": g.one(None, -0.5),

@@ -253,7 +253,11 @@ def grid(g: RandomGraphBuilder, dtype: np.dtype[np.generic], *shape: int) -> tup
 def _quantiser(g: RandomGraphBuilder, op: str, x: Sketched) -> Arguments:
     is_in = op == "QuantizeLinear"
     axis = g.axis(x.rank)
-    narrow = np.dtype(g.one("uint8", "int8", *["int16", "uint16"] * (g.opset >= 21))) if is_in else x.dtype
+    narrow = (
+        np.dtype(g.one("uint8", "int8", *(["int16", "uint16"] if (g.opset >= 21) else [])))
+        if is_in
+        else x.dtype
+    )
     block = g.one(0, 0, 2) if g.opset >= 21 else 0
     blocks = [-(-size // 2) if at == axis % x.rank else size for at, size in enumerate(x.shape)]
     scale, zero = grid(

@@ -120,7 +120,7 @@ def put_back(body: Body, edited: ir.Model) -> None:
     outputs = [copier.values[value] for value in edited.graph.outputs]
     for at, value in enumerate(outputs):
         if value.producer() not in nodes:  # Runtimes want a body to compute its outputs.
-            name = name_of(old.outputs[at]) + "_passed" * (old.outputs[at].name == value.name)
+            name = name_of(old.outputs[at]) + ("_passed" if (old.outputs[at].name == value.name) else "")
             nodes.append(ir.node("Identity", [value], name=name, outputs=[ir.val(name, type=value.type)]))
             outputs[at] = nodes[-1].outputs[0]
     for node in old.all_nodes():  # They must not count as readers of the outer values any more.

@@ -97,8 +97,9 @@ def change_values(graph: ir.Graph, changes: Mapping[str, Change], names: NodeLis
         if producer is not None:
             graph.insert_after(producer, emit.nodes)
             value.name, changed.name = changed.name, value.name
-            for at in places_of(graph.outputs, [value]) if value.is_graph_output() else ():
-                graph.outputs[at] = changed
+            if value.is_graph_output():
+                for at in places_of(graph.outputs, [value]):
+                    graph.outputs[at] = changed
         elif len(graph):
             graph.insert_before(graph[0], emit.nodes)
         for reader, index in uses:

@@ -84,8 +84,9 @@ def widened(original: ir.Model) -> Widened:
                 value.dtype = SINGLE
             halves.add(value)
         for node in graph:
-            for name in _half_attributes(node) if halves.intersection(writes(node)) - stored else ():
-                node.attributes[name] = ir.AttrInt64(name, int(SINGLE))
+            if halves.intersection(writes(node)) - stored:
+                for name in _half_attributes(node):
+                    node.attributes[name] = ir.AttrInt64(name, int(SINGLE))
     for value in filter(halves.__contains__, narrow_outputs):
         narrow = (emit := names.apart()).cast(value, HALF)
         model.graph.extend(emit.nodes)

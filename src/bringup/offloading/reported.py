@@ -58,8 +58,9 @@ class Reported:
             near = [*_makers(node), *node.successors()]
             taken = [n for n in near if n.name in found and found[name_of(n)].partition is not None]
             _follow(node, near if may_be_host else taken, found, set())
-        for node in unnamed if unknown else ():
-            found.setdefault(name_of(node), unknown[0])
+        if unknown:
+            for node in unnamed:
+                found.setdefault(name_of(node), unknown[0])
         return found
 
     @cached_property

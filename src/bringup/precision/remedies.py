@@ -215,17 +215,18 @@ class PrecisionFixes:
         study = self._study
         found = defaultdict(list)
         names = [layer.name for layer in study.pair.layers.values() if layer.quantisers]
-        for sample in self._samples if names else ():
-            is_known = sample is self._meter.samples[0]
-            values = (
-                study.recording
-                if is_known
-                else record(self._meter.reference, study.recording.graph, sample.case.feeds)
-            ).values
-            for name in (
-                name for name in names if isinstance(values.get(name), np.ndarray) and values[name].size
-            ):
-                found[name].append(sampled(values[name], 1 << 13))
+        if names:
+            for sample in self._samples:
+                is_known = sample is self._meter.samples[0]
+                values = (
+                    study.recording
+                    if is_known
+                    else record(self._meter.reference, study.recording.graph, sample.case.feeds)
+                ).values
+                for name in (
+                    name for name in names if isinstance(values.get(name), np.ndarray) and values[name].size
+                ):
+                    found[name].append(sampled(values[name], 1 << 13))
         return {name: np.concatenate(arrays) for name, arrays in found.items()}
 
     @cached_property

@@ -47,7 +47,8 @@ def print_comparison(result: ModelComparison, folder: Path | None) -> None:
 
 def metrics_text(metrics: Mapping[str, float]) -> str:
     return ", ".join(
-        f"{shorten(name, 40)} {value:.6g}{' dB' * (name == 'sqnr')}" for name, value in metrics.items()
+        f"{shorten(name, 40)} {value:.6g}{(' dB' if (name == 'sqnr') else '')}"
+        for name, value in metrics.items()
     )
 
 

@@ -105,8 +105,9 @@ def split_samples(
 
 def every_sample(samples: Sequence[Sample], later: Batches | None) -> Generator[Sample]:
     yield from samples
-    for batch in later() if later else ():
-        yield from batch
+    if later:
+        for batch in later():
+            yield from batch
 
 
 def _of_one(source: SampleSource, sample: Sample, seed: int) -> SampleSplit:

@@ -117,10 +117,11 @@ class FaultSearch:
         order = self._flow.in_flow_order(nodes)
         before = self.removed
         for width in _WINDOWS:
-            for offset in (0, width // 2) if len(order) > width // 2 and self.removed == before else ():
-                starts = range(-offset, len(order), width)
-                windows = [frozenset(order[max(0, at) : at + width]) - self.removed for at in starts]
-                self._confirm(self._handler.prober.screen(list(filter(None, windows))), nodes, None)
+            if len(order) > width // 2 and self.removed == before:
+                for offset in (0, width // 2):
+                    starts = range(-offset, len(order), width)
+                    windows = [frozenset(order[max(0, at) : at + width]) - self.removed for at in starts]
+                    self._confirm(self._handler.prober.screen(list(filter(None, windows))), nodes, None)
 
     def _confirm(
         self, places: Sequence[Nodes], rest: Nodes, target: Failure | None, like: Located | None = None

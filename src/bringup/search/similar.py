@@ -29,6 +29,7 @@ def _extend(
     node = order[len(image)]
     options = [set(flow.consumers[image[other]]) for other in flow.producers[node] if other in image]
     options += [set(flow.producers[image[other]]) for other in flow.consumers[node] if other in image]
-    for option in sorted(set.intersection(*options) & free) if options else ():
-        if option not in image.values() and program.operator(option) == program.operator(node):
-            yield from _extend(program, flow, order, {**image, node: option}, free)
+    if options:
+        for option in sorted(set.intersection(*options) & free):
+            if option not in image.values() and program.operator(option) == program.operator(node):
+                yield from _extend(program, flow, order, {**image, node: option}, free)

@@ -43,9 +43,10 @@ class Carry:
             following[self.tokens] = token.reshape(-1, 1).astype(feeds[self.tokens].dtype)
         for name in self.masks:
             following[name] = np.concatenate([feeds[name], np.ones_like(feeds[name][..., :1])], -1)
-        for name in (*self.state, *self.masks) if self.slides else ():
-            last = tuple(slice(-size, None) for size in np.shape(feeds[name]))
-            following[name] = np.ascontiguousarray(following[name][last])
+        if self.slides:
+            for name in (*self.state, *self.masks):
+                last = tuple(slice(-size, None) for size in np.shape(feeds[name]))
+                following[name] = np.ascontiguousarray(following[name][last])
         for name in self.positions:
             following[name] = feeds[name][..., -1:] + np.ones((), feeds[name].dtype)
         return following | {name: np.ones_like(feeds[name]) for name in self.flags}

@@ -160,14 +160,17 @@ class _RepairLoop:
         has_threshold = self._state.policy.has_threshold
         drifting = 0 if has_threshold else sum(map(prover.fails_check, outcomes.values()))
         worst: Outcome | None = None
-        for outcome in prover.compare_later(candidate, self._samples.later) if self._samples.later else ():
-            later.append(replace(outcome, failure=None).summary)
-            if outcome.score is not None and has_threshold:  # Only the mean counts, which is not yet known.
-                worst = outcome if worst is None or not outcome.score >= (worst.score or 0) else worst
-            elif outcome.failure and (better := self._unless_drift(candidate, outcome)):
-                return better
-            else:
-                drifting += prover.fails_check(outcome)
+        if self._samples.later:
+            for outcome in prover.compare_later(candidate, self._samples.later):
+                later.append(replace(outcome, failure=None).summary)
+                if (
+                    outcome.score is not None and has_threshold
+                ):  # Only the mean counts, which is not yet known.
+                    worst = outcome if worst is None or not outcome.score >= (worst.score or 0) else worst
+                elif outcome.failure and (better := self._unless_drift(candidate, outcome)):
+                    return better
+                else:
+                    drifting += prover.fails_check(outcome)
         held = tuple(replace(outcome, failure=None) for outcome in outcomes.values())
         whole = Comparison(
             held, None, seconds, metric=metric, later=tuple(later), asked=len(samples) + len(later)

@@ -97,7 +97,7 @@ def _print_tradeoffs(screen: Screen, tradeoffs: Sequence[Tradeoff]) -> None:
             f"{one.score:.6g}",
             byte_size(one.bytes),
             share(one.low_precision_share),
-            "chosen" * one.is_chosen,
+            ("chosen" if one.is_chosen else ""),
         )
         for at, one in enumerate(tradeoffs)
         if one.is_chosen or not at % stride

@@ -84,12 +84,13 @@ class _Decoder:
     def _call(self, node: ir.Node) -> None:
         call = unpack(node)
         inputs = [self._read(value) for value in node.inputs]
-        for index in () if IN_PLACE in self._model.metadata_props else call.mutates:
-            value = node.inputs[index]
-            assert value is not None
-            # A cut can make others read what only this call read in the whole program.
-            if value not in self._fresh or len(value.consumers()) > 1 or value.is_graph_output():
-                inputs[index] = self._graph.call_function(torch.ops.aten.clone.default, (inputs[index],))
+        if IN_PLACE not in self._model.metadata_props:
+            for index in call.mutates:
+                value = node.inputs[index]
+                assert value is not None
+                # A cut can make others read what only this call read in the whole program.
+                if value not in self._fresh or len(value.consumers()) > 1 or value.is_graph_output():
+                    inputs[index] = self._graph.call_function(torch.ops.aten.clone.default, (inputs[index],))
 
         def fill(item: Any) -> Any:
             if isinstance(item, torch.nn.Module):

@@ -38,8 +38,9 @@ def traced_runs(program: TorchProgram, feeds: Feeds) -> Iterator[TracedRun]:
     with suppress(ModelError):  # With no such graph, the failure stays undecided.
         yield _traced(program, module, placeholder_values(program, module, own))
     with suppress(ModelError):
-        for graph, given in [] if own else _captured(program):
-            yield _traced(program, graph, given)
+        if not own:
+            for graph, given in _captured(program):
+                yield _traced(program, graph, given)
 
 
 def with_effects_seen(case: Case) -> Case:

@@ -73,9 +73,10 @@ class _Observer(fx.Interpreter):
         # Views share a version counter, so this finds writes through any of them.
         seen.tangled |= any(before[source] != self._versions[source] for source in sources)
         seen.tangled |= "autocast" in str(n.target) and n.op == "call_function"
-        for source in sources if seen.is_copying else ():
-            if before[source] != self._first_versions[source]:
-                seen.read[n, source] = _copy(self.env[source])
+        if seen.is_copying:
+            for source in sources:
+                if before[source] != self._first_versions[source]:
+                    seen.read[n, source] = _copy(self.env[source])
         state = torch.get_rng_state()
         result = super().run_node(n)
         if n.op == "get_attr":
