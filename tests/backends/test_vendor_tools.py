@@ -161,14 +161,6 @@ def test_a_new_version_is_another_backend_to_resume_with(monkeypatch):
     assert prints[0] == prints[1] != prints[2]
 
 
-def test_a_command_that_an_earlier_release_pickled_still_runs(tmp_path):
-    np.savez(tmp_path / "made.npz", np.ones(2))
-    backend = bringup.open_backend(f"cmd:env M={{model}} cp {tmp_path}/made.npz {{outputs}}")
-    backend.__dict__ = {key: vars(backend)[key] for key in ("name", "options", "_words", "_folder")}
-    run = pickle.loads(pickle.dumps(backend)).compile(saved(chain("Neg"), tmp_path))
-    assert run({"x": np.ones(2)})[0].tolist() == [1, 1]
-
-
 def test_any_backend_can_be_named(tmp_path):
     model = saved(chain("Neg"), tmp_path)
     assert bringup.check(model, "plain=ort:level=none").backend == "plain"

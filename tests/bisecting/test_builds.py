@@ -99,18 +99,16 @@ def reproducer(diagnosed, tmp_path):
 def test_the_answer_goes_into_the_issue_once_and_edits_stay(reproducer):
     issue, heading = reproducer / "issue.md", "## Where the fault came in"
 
-    def is_ours():
-        return json.loads((reproducer / "fault.json").read_text())["sha256"]["issue.md"] == file_digest(issue)
-
+    assert unedited_files(reproducer)
     assert bringup.bisect(reproducer, builds=builds("right wrong")).issue == issue
-    assert "first in `builds.py:wrong`" in issue.read_text() and is_ours()
+    assert "first in `builds.py:wrong`" in issue.read_text()
+    assert unedited_files(reproducer) == []  # So no later diagnosis removes the answer.
     assert str(FILE.parent) not in issue.read_text()
 
     issue.write_bytes(issue.read_bytes() + b"My \xe9dit.\r\n")
     bringup.bisect(reproducer, builds=builds("right wrong_too"))
     text = issue.read_bytes().decode("latin-1")
     assert text.count(heading) == 1 and "wrong_too" in text and text.endswith("My \xe9dit.\r\n")
-    assert not is_ours()
 
     issue.write_bytes(edited := issue.read_bytes().replace(b"does not have it", b"is fine"))
     bringup.bisect(reproducer, builds=builds("right wrong"))

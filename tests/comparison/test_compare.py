@@ -36,7 +36,7 @@ def test_outputs_that_are_all_nan_decide_nothing_in_any_job(tmp_path):
         done = command(job[0], path, *job[1:], "--json", cwd=tmp_path)
         assert (done.status, done.json["verdict"]) == (3, "undecided"), job
     assert [entry.output for entry in bringup.check(path).not_compared] == ["y"]
-    assert bringup.repair(path, "ort", tmp_path / "out").verdict == "failed"
+    assert bringup.repair(path, "ort", tmp_path / "out").verdict == "undecided"
     assert bringup.convert(path, tmp_path / "new.onnx", opset=18).verified is False
 
 
@@ -44,7 +44,7 @@ def test_fresh_samples_do_not_excuse_a_model_whose_given_inputs_decide_nothing(t
     model = text_model("g (float[2] x) => (float[2] y) { y = Sin(x) }")
     blind, finite = {"x": np.float32([np.inf, -np.inf])}, {"x": np.float32([1, 2])}
     result = bringup.repair(model, "ort", tmp_path, inputs=blind)
-    assert (result.verdict, result.result) == ("failed", None) and "only NaN" in result.message
+    assert (result.verdict, result.result) == ("undecided", None) and "Nothing could be compared" in result.message
     assert bringup.repair(model, "ort", tmp_path, inputs=[blind] * 9 + [finite]).verdict == "unchanged"
 
 

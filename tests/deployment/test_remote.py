@@ -205,8 +205,9 @@ def test_a_dropped_ssh_connection_is_retried_and_a_dead_host_is_no_fault(board, 
         running = session.submit(random(4, 8))
         wait_until((tmp_path / "running").exists)
         for child in server.process.children(recursive=True):
-            if child.name().startswith("sshd"):
-                child.kill()
+            with suppress(psutil.NoSuchProcess):
+                if child.name().startswith("sshd"):
+                    child.kill()
         np.testing.assert_array_equal(running.result()["v1"], random(4, 8))
         server.kill()
         with pytest.raises(DeviceError, match="after 3 attempts"):

@@ -59,7 +59,7 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     library.convert("~/model.onnx", "~/copy.onnx")
     library.run("~/copy.onnx", output="~/out.npz")
     assert library.diagnose("~/copy.onnx", "ort", "~/out", inputs="~/out.npz").verdict == "pass"
-    assert {path.name for path in tmp_path.iterdir()} == {"model.onnx", "copy.onnx", "out.npz", "out"}
+    assert {path.name for path in tmp_path.glob("[!.]*")} == {"model.onnx", "copy.onnx", "out.npz", "out"}
 
 
 def test_models_past_the_limits_are_refused_at_once():

@@ -161,7 +161,7 @@ def test_the_check_sees_past_random_operators():
 
 
 def test_nan_is_no_evidence():
-    with pytest.raises(UndecidedError, match="only NaN"):
+    with pytest.raises(UndecidedError, match="Nothing could be compared"):
         library.rewrite(model("z = Sub(x, x)  n = Div(z, z)  y = Sum(n, x)"), "sum-to-adds")
 
 

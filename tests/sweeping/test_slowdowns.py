@@ -24,7 +24,7 @@ def cell(seconds, spread=0.0):
         (cell(3), cell(1), [3, 1.1], "pass"),  # The machine was busy.
         (cell(3), cell(1, 0.6), [], "pass"),  # So it was for the baseline.
         (cell(9e-6), cell(1e-6), [], "pass"),  # Too short to tell.
-        (cell(3), Cell("m", "b", "fault"), [], "pass"),
+        (cell(3), Cell("m", "b", "fault"), [], "undecided"),
         (cell(3), cell(1), [None], "undecided"),
     ],
 )

@@ -51,23 +51,25 @@ def test_the_matrix_merges_faults_and_a_baseline_excuses_them(zoo, tmp_path):
     assert (suite.get("tests"), suite.get("failures"), suite[0].get("name")) == ("4", "2", names[0])
 
     again = ["-b", WRONG, "-o", "../second", "--baseline", out / "report.json"]
-    assert command("sweep", "b.onnx", "broken.onnx", *again, cwd=zoo).status == 0
+    assert command("sweep", "b.onnx", *again, cwd=zoo).status == 0
+    assert command("sweep", "b.onnx", "broken.onnx", *again, cwd=zoo).status == 2  # It never ran.
     saved(chain("Tanh"), zoo, "c.onnx")
     done = command("sweep", "c.onnx", *again, cwd=zoo)
     assert (done.status, "fault (new)" in done.out) == (1, True)
 
 
-def test_a_stopped_sweep_resumes(zoo, tmp_path):
+@pytest.mark.parametrize(("backend", "reused", "verdict"), [("ort", 2, "pass"), (WRONG, 0, "fault")])
+def test_a_stopped_sweep_reuses_only_what_is_known_to_be_unchanged(backend, reused, verdict, zoo, tmp_path):
     def stop_after_two(cell, done, total):
         if done == 2:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        bringup.sweep([zoo], [WRONG], tmp_path / "out", on_cell=stop_after_two)
+        bringup.sweep([zoo], [backend], tmp_path / "out", on_cell=stop_after_two, jobs=1)
     assert not json.loads((tmp_path / "out/report.json").read_text())["finished"]
-    result = bringup.sweep([zoo], [WRONG], tmp_path / "out")
-    assert (result.resumed, result.finished) == (2, True)
-    assert [cell.verdict for cell in result.results] == ["fault", "fault", "error", "pass"]
+    result = bringup.sweep([zoo], [backend], tmp_path / "out")
+    assert (result.resumed, result.finished) == (reused, True)
+    assert [cell.verdict for cell in result.results] == [verdict, verdict, "error", "pass"]
 
 
 def test_the_operator_suite_is_judged_by_its_stored_outputs(tmp_path):

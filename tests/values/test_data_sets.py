@@ -237,10 +237,11 @@ def test_a_sweep_stamps_and_ships_every_form(tmp_path):
     here = write(tmp_path / "here", files)
     options = {"inputs": [here / "set", here / "lists/in.txt", f"{here}/data.py:samples", lambda: [[[3, 3]]]]}
     expected, task = read(options["inputs"], ONE), packed(Task("", "", "", "", "ort", options, print))
-    contents = [plan._content_of(options), plan._content_of(options)]
-    for name in files:
+    stored = {"inputs": options["inputs"][:2]}  # What a function gives is never taken to be unchanged.
+    contents = [plan._content_of(stored), plan._content_of(stored)]
+    for name in files.keys() - {"data.py"}:
         (here / name).write_bytes((here / name).read_bytes() + b"\n")
-        contents.append(plan._content_of(options))
+        contents.append(plan._content_of(stored))
     assert len(set(map(repr, contents))) == len(contents) - 1
     here.rename(tmp_path / "gone")
     assert read(_unpacked(task, tmp_path / "there").options["inputs"], ONE) == expected

@@ -21,7 +21,7 @@ class Range:
 
     def __contains__(self, value: Any) -> bool:
         is_above = value > self.low if self.excludes_low else value >= self.low
-        return bool(is_above and value <= self.high and abs(value) < math.inf)
+        return bool(is_above and value <= self.high)
 
     def __str__(self) -> str:
         low = "zero" if self.low == 0 else f"{self.low:,}"
@@ -72,6 +72,8 @@ class Option:
             if not isinstance(value, kind):
                 noun = "a whole number" if kind is Integral else "a number"
                 raise UsageError(f"{self.flag} must be {noun}, not {value!r}.")
+            if not isinstance(value, Integral) and not math.isfinite(value):
+                raise UsageError(f"{self.flag} must be a finite number, not {value}.")
             if value not in self.within:
                 raise UsageError(f"{self.flag} must be {self.within}, not {value}.")
         if self.choices and not all(one in self.choices for one in listed(value)):

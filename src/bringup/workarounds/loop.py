@@ -98,7 +98,7 @@ def repair_model(
     # A hang costs a whole time limit, so one sample is tried before the rest.
     failing = Prover(state).compare(original, [first]).failing
     if failing and not state.oracle.backend.is_calibrated:
-        rounding = max(state.oracle.settings.rounding, calibrate(state.oracle))
+        rounding = max(state.oracle.settings.rounding, _calibrated(state))
         state = replace(state, oracle=state.oracle.using(rounding=rounding))
     if state.is_low_precision:  # Only `typical` samples count there, which leaves out half of the fresh ones.
         samples.add_like(first)
@@ -107,6 +107,16 @@ def repair_model(
     rtol = Prover(state).tolerance.min_rtol
     state.notes[:0] = caveats(proved.candidate, proved.proof, rtol, bool(first.case.feeds))
     return proved, workload
+
+
+def _calibrated(state: RepairState) -> float:
+    """A backend that is wrong on every trivial model too has not left us in doubt: nothing can be done."""
+    try:
+        return calibrate(state.oracle)
+    except (DeviceError, OutOfTimeError):
+        raise
+    except UndecidedError as error:
+        raise StuckError(str(error)) from error
 
 
 class _RepairLoop:

@@ -113,11 +113,15 @@ class Spawner:
 
 
 def kill_tree(pid: int) -> None:
+    """The process may be this one, so it goes last."""
+    children = []
     with suppress(psutil.Error):
-        first = psutil.Process(pid)
-        for process in (first, *first.children(recursive=True)):
-            with suppress(psutil.Error):
-                process.kill()
+        children = psutil.Process(pid).children(recursive=True)
+    for child in children:
+        with suppress(psutil.Error):
+            child.kill()
     # What a worker started before it died has no parent any more, and is known only by its group.
     with suppress(AttributeError, OSError):
         os.killpg(pid, signal.SIGKILL)
+    with suppress(psutil.Error):
+        psutil.Process(pid).kill()

@@ -63,10 +63,10 @@ def test_a_backend_that_dynamo_would_not_call_is_an_error(variable):
     assert done.status == 2 and variable in done.err
 
 
-def test_a_program_that_dynamo_leaves_to_eager_is_checked_as_a_graph():
+def test_a_program_that_dynamo_leaves_to_eager_has_not_passed():
     module = torch.nn.LSTM(2, 2)
     result = bringup.check((module, torch.randn(3, 2)), "fx:eager")
-    assert result.verdict == "pass" and any("compiled nothing" in note for note in result.notes)
+    assert result.verdict == "undecided" and any("compiled nothing" in note for note in result.notes)
 
 
 def test_an_edited_file_is_read_anew(tmp_path):
