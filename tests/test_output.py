@@ -28,7 +28,11 @@ def test_a_reproducer_that_was_edited_stays_whole_and_an_untouched_one_goes(tmp_
     assert second.reproducer != first.reproducer and (second.reproducer / "repro.py").exists()
     (tmp_path / f"{REPRODUCER_DRAFT}of-a-killed-run" / "draft").mkdir(parents=True)
     library.diagnose(MODEL, planted.healthy, tmp_path)
-    assert {path.name for path in tmp_path.glob("[!.]*")} == {first.reproducer.name, "report.json", "report.html"}
+    assert {path.name for path in tmp_path.glob("[!.]*")} == {
+        first.reproducer.name,
+        "report.json",
+        "report.html",
+    }
     assert contents(first.reproducer) == edited
 
 

@@ -1,7 +1,6 @@
 """`cmd:` backends: their forms, their files and their reproducers. The tools are shell scripts, for speed."""
 
 import json
-import pickle
 import shlex
 import shutil
 import subprocess

@@ -1,6 +1,5 @@
 """Bisecting a list of builds, and what a reproducer's folder gets from it."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 
 import bringup
-from bringup.output import file_digest
+from bringup.diagnosis.manifest import unedited_files
 from tests.bisecting.conftest import NEG
 from tests.support.command import bringup as command
 

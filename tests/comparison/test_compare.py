@@ -44,7 +44,10 @@ def test_fresh_samples_do_not_excuse_a_model_whose_given_inputs_decide_nothing(t
     model = text_model("g (float[2] x) => (float[2] y) { y = Sin(x) }")
     blind, finite = {"x": np.float32([np.inf, -np.inf])}, {"x": np.float32([1, 2])}
     result = bringup.repair(model, "ort", tmp_path, inputs=blind)
-    assert (result.verdict, result.result) == ("undecided", None) and "Nothing could be compared" in result.message
+    assert (result.verdict, result.result) == (
+        "undecided",
+        None,
+    ) and "Nothing could be compared" in result.message
     assert bringup.repair(model, "ort", tmp_path, inputs=[blind] * 9 + [finite]).verdict == "unchanged"
 
 

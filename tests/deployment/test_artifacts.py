@@ -69,7 +69,7 @@ def test_an_open_artifact_compiles_only_shapes_that_it_lacks_and_only_once(backe
     with library.Session(tmp_path / "a") as session:
         for shapes in (((3, 4), (4, 5), (3, 5)), ((1, 7), (7, 2), (1, 2))):
             assert_affine(session.run(feeds := affine_inputs(*shapes))["Y"], feeds)
-        assert not (tmp_path / "cache/bringup/builds").exists()
+        assert not (tmp_path / "cache/bringup/shapes").exists()
         assert_affine(session.run(FEEDS)["Y"], FEEDS)
         with pytest.raises(library.RunError, match="does not work at the shapes"):
             session.run(affine_inputs((3, 4), (4, 5), (2, 5)))

@@ -35,7 +35,10 @@ def test_a_backend_runs_in_the_other_environment(backend, python):
     result = library.check(model, f"{backend}:python={python}", inputs=feeds)
     assert [one.kind for one in result.samples] == [None]
     empty = [one.output for one in result.samples[0].outputs if not one.size]
-    assert (result.verdict, [one.output for one in result.not_compared]) == ("undecided" if empty else "pass", empty)
+    assert (result.verdict, [one.output for one in result.not_compared]) == (
+        "undecided" if empty else "pass",
+        empty,
+    )
 
 
 def test_a_report_has_both_environments_versions(python, tmp_path):

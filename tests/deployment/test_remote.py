@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import subprocess
+from contextlib import suppress
 
 import numpy as np
 import psutil

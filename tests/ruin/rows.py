@@ -205,7 +205,7 @@ def convert(cell, **options):
         return bringup.convert(cell.saved(), cell.folder / "out.onnx", opset=18, **options)
 
 
-def agreement(expected, actual):
+def agreement(expected, actual, feeds):
     return min(float(np.isclose(actual[name], value, 1e-3, 1e-4).all()) for name, value in expected.items())
 
 

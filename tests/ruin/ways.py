@@ -83,11 +83,11 @@ class Ruin:
     factor: float | None = None  # The same ruin for any model: every output of floats times this.
 
 
-def exits(expected, actual):
+def exits(expected, actual, feeds):
     sys.exit(0)
 
 
-def gives_nan(expected, actual):
+def gives_nan(expected, actual, feeds):
     return float("nan")
 
 
@@ -106,7 +106,7 @@ RUINS = {
     "values beside a mask": _ruin("model", constants={"logit_gain": 0}),
     "one sample in twenty": _ruin("model data", constants={"rare_gain": -1}),
     "a late step": _ruin("model steps", constants={"late_gain": -1}),
-    "empty outputs": _ruin("model", own={"least": 1e30}),
+    "empty outputs": _ruin("model", own={"least": np.inf}),
     "an output that is NaN on the reference": _ruin("model", own={"last_gain": np.nan}),
     "all left to the CPU": _ruin("backend", act="host"),
     "a lost device": _ruin("backend", act="device"),

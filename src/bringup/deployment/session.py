@@ -40,7 +40,7 @@ from bringup.values.read import RawInputs
 from bringup.workers import calls
 from bringup.workers.messages import Call, Run, answer_of
 from bringup.workers.staging import ModelFiles
-from bringup.workers.steps import StepPlan, StepsRun
+from bringup.workers.steps import StepPlan, StepsRun, run_steps
 
 
 class Runnable(NamedTuple):
@@ -157,7 +157,7 @@ class Session:
         Settings(steps=steps)
         feeds = self._feeds((inputs,), {})
         plan = StepPlan(carry_of(self._part, feed or {}), steps, keeps_all=False)
-        request = Call(calls.run_steps, (self._path, {name: feeds[name] for name in self._needed}, plan))
+        request = Call(run_steps, (self._path, {name: feeds[name] for name in self._needed}, plan))
         with self._lock:
             done: StepsRun = answer_of(self._pool.call(request, self._timeout * steps), self.backend)
         if done.error:

@@ -14,7 +14,7 @@ from bringup.comparison.samples import Sample
 from bringup.diagnosis.controls import calibrate
 from bringup.diagnosis.reproducer import Reproducers
 from bringup.diagnosis.result import Fault
-from bringup.errors import UndecidedError
+from bringup.errors import DeviceError, OutOfTimeError, UndecidedError
 from bringup.graph.accuracy_levels import at_full_accuracy
 from bringup.graph.bodies import outermost
 from bringup.graph.walk import name_of, opset_of

@@ -20,7 +20,6 @@ from bringup.backends.abilities import (
     TimesKernels,
 )
 from bringup.backends.base import Backend
-from bringup.workers.steps import StepPlan, StepsRun, steps_on
 
 _LEAST_RUNS, _MOST_RUNS = 5, 500
 _RUN_SECONDS = 0.5
@@ -84,7 +83,3 @@ def kernel_times(backend: Backend, path: Path, feeds: Mapping[str, Any], runs: i
 
 def save(backend: Backend, path: Path, folder: Path) -> Details:
     return backend.ability(Saves).save(path, folder, False)
-
-
-def run_steps(backend: Backend, path: Path, feeds: Mapping[str, Any], plan: StepPlan) -> StepsRun:
-    return steps_on(backend.compile(path), feeds, plan)

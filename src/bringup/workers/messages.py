@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
@@ -16,8 +16,10 @@ from bringup.backends.base import Backend
 from bringup.errors import Kind, RunError
 from bringup.results.timing import Timing
 from bringup.text import printable, shorten
-from bringup.workers.steps import StepPlan
 from bringup.workers.timing import Repeats
+
+if TYPE_CHECKING:
+    from bringup.workers.steps import StepPlan
 
 _PIPE_BYTES = 1 << 20
 _ALIGNMENT = 64
@@ -39,7 +41,7 @@ class Run:
     reuse: bool = False  # If the last request had this too, and an equal model, do not compile it again.
     again: bool = False  # If runs are quick, run other inputs, and then the last feeds once more.
     repeats: Repeats | None = None  # How to time further runs of the last feeds.
-    steps: StepPlan | None = None  # Run these from the only feeds. The one result is then a StepsRun.
+    steps: "StepPlan | None" = None  # Run these from the only feeds. The one result is then a StepsRun.
 
 
 @dataclass(frozen=True)

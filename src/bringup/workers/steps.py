@@ -4,11 +4,12 @@ import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bringup.backends.base import Runner, refuse_full_disk
+from bringup.backends.base import Backend, Runner, refuse_full_disk
 from bringup.errors import SetupError
 from bringup.values.arrays import size_in_bytes
 from bringup.values.carry import Carry
@@ -71,3 +72,7 @@ def _shown_on_the_way(outputs: dict[str, Any], plan: StepPlan) -> dict[str, Any]
     if state == outputs.keys() or sum(np.size(outputs[name]) for name in state) <= _SMALL_STATE:
         return outputs
     return {name: value for name, value in outputs.items() if name not in state}
+
+
+def run_steps(backend: Backend, path: Path, feeds: Mapping[str, Any], plan: StepPlan) -> StepsRun:
+    return steps_on(backend.compile(path), feeds, plan)

@@ -31,7 +31,6 @@ from bringup.workers.messages import (
     receive,
     send,
 )
-from bringup.workers.steps import steps_on
 from bringup.workers.timing import time_runs
 
 if TYPE_CHECKING:
@@ -129,6 +128,8 @@ def _run(backend: Backend, request: Run, kept: dict[Path | bytes, Runner]) -> Re
             del kept[next(iter(kept))]
     compile_seconds = time.perf_counter() - start
     if request.steps:
+        from bringup.workers.steps import steps_on
+
         return Reply([steps_on(runner, request.feeds[0], request.steps)])
     run_seconds = None
     results = list[Any]()
