@@ -1,14 +1,42 @@
 import gc
 import os
+import re
 from contextlib import nullcontext
 
 import pytest
 
 from bringup.backends.base import NO_TELEMETRY
+from bringup.backends.registry import BUILT_IN
 from bringup.workers.kept_servers import keeping_servers
 
 os.environ.update(NO_TELEMETRY)  # Tests import some backends themselves.
 gc.set_threshold(50_000, 20, 20)  # As the command does. A full collection walks all of PyTorch.
+
+NOT_QUICK = ("toolchain", "network", "slow")
+EXTRA_BACKEND = re.compile(rf"\b({'|'.join(name for name, entry in BUILT_IN.items() if entry.extra)})\b")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick", action="store_true", help=f"Leave out the tests marked {', '.join(NOT_QUICK)}."
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A file that is marked as a whole may import its toolchain, so it is not even loaded."""
+    is_test_file = collection_path.match("test_*.py")
+    if config.getoption("quick") and is_test_file:
+        return "\npytestmark = pytest.mark.toolchain" in collection_path.read_text() or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if any(isinstance(value, str) and EXTRA_BACKEND.match(value) for value in parameters):
+            item.add_marker("toolchain")
+    if config.getoption("quick"):
+        items[:] = [item for item in items if not any(map(item.get_closest_marker, NOT_QUICK))]
 
 
 @pytest.fixture(autouse=True)

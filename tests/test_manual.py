@@ -14,6 +14,8 @@ from bringup.cli import manual
 from bringup.cli.main import bringup as group
 from tests.support.command import ROOT, bringup
 
+pytestmark = pytest.mark.slow
+
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
 

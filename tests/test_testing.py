@@ -4,6 +4,8 @@ from bringup.testing import assert_agrees
 from tests.support import planted, planted_fx
 from tests.support.models import chain, random_graph
 
+pytestmark = pytest.mark.toolchain
+
 
 def test_the_message_names_the_nodes_and_the_reproducer(tmp_path):
     assert_agrees(chain("Neg", "Tanh"), "ort")

@@ -110,7 +110,8 @@ class OutputFolder:
         recorded = self._digests().get(name)
         if recorded and recorded != _digest(path):
             raise UsageError(
-                f"{path} was changed since bringup wrote it, and the change would be lost. Move it, or use -o."
+                f"{path} was changed since bringup wrote it, and the change would be lost. "
+                "Move it, or use -o."
             )
         if not recorded and not _recognises(is_older, path):
             raise UsageError(

@@ -15,6 +15,8 @@ import bringup
 from tests.support import planted_fx, torch_models
 from tests.support.buried_calls import bury_calls
 
+pytestmark = pytest.mark.toolchain
+
 USE = """
 import sys, torch
 sys.modules["bringup"] = None

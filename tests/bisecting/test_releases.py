@@ -10,6 +10,8 @@ import pytest
 import bringup
 from tests.support.command import bringup as command
 
+pytestmark = pytest.mark.network
+
 RUNTIME = """
 import glob, os, types
 

@@ -24,6 +24,7 @@ CODE = " ".join(
     " ".join(re.findall(r"```.*?```|`[^`\n]+`", path.read_text(), re.S))
     for path in [ROOT / "README.md", *PAGES]
 )
+HANDED_TO_RULES = ("Match", "Builder")  # The manual calls them `m` and `op`.
 SHOWN = set(re.findall(r"\w+", CODE))
 
 
@@ -53,7 +54,7 @@ def _python():
                     yield f"{path}: {' '.join(fields)}"
                 elif name in SHOWN:
                     yield f"{path}: {' '.join(one for one in fields if one in SHOWN)}"
-            elif name in SHOWN:
+            elif name in SHOWN or name in HANDED_TO_RULES:
                 yield from _named(path, item)
 
 

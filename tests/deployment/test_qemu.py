@@ -13,6 +13,8 @@ from tests.support.command import bringup
 from tests.support.models import chain, saved, text_model
 from tests.support.real_models import exported
 
+pytestmark = pytest.mark.toolchain
+
 TYPES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float double".split()
 
 

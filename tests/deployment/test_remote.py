@@ -19,6 +19,8 @@ from tests.deployment.test_qemu import assert_carries_every_type
 from tests.support.command import BRINGUP, bringup
 from tests.support.models import chain, saved
 
+pytestmark = pytest.mark.toolchain
+
 CRASH = "float sinf(float x) { return *(volatile float *) 0; }"
 
 

@@ -5,6 +5,8 @@ import pytest
 import bringup
 from tests.support.real_models import MINILM, MINILM_QUANTISED, exported
 
+pytestmark = pytest.mark.toolchain
+
 
 @pytest.mark.parametrize("backend", ["ort", "openvino"])
 @pytest.mark.parametrize("name", ["minilm", "resnet18"])

@@ -14,6 +14,8 @@ from bringup.values.made_up import made_up_like
 from tests.support import planted, planted_fx
 from tests.support.models import chain, text_model
 
+pytestmark = pytest.mark.toolchain
+
 SECRET = np.float32([0.47111, -61.523, 178.257, 3.14907])
 NUMBERS = ", ".join(map(str, SECRET))
 WARNING = "holds real weights or data"

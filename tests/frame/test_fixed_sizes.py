@@ -10,6 +10,8 @@ from tests.comparison.test_steps import PROMPT
 from tests.support import lanes
 from tests.support.models import text_model
 
+pytestmark = pytest.mark.toolchain
+
 MASKED = text_model("""
 g (int64[b,n] input_ids, int64[b,total] attention_mask, int64[b,n] position_ids,
    float[b,past,2] "past_key_values.0.key")

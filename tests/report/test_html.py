@@ -10,6 +10,8 @@ import bringup
 from tests.support import planted
 from tests.support.models import chain, random_graph, saved
 
+pytestmark = pytest.mark.toolchain
+
 SCRIPT = "<script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">"
 QUIET = ["--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-component-update"]
 

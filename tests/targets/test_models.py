@@ -18,6 +18,8 @@ from tests.rules.support import parse
 from tests.support.command import bringup, shared
 from tests.support.real_models import MINILM, exported
 
+pytestmark = pytest.mark.toolchain
+
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 # Source ops; flexasr exact and flexible; hlscnn exact; vta exact; vta16's flexible dense.
 COUNTS = {

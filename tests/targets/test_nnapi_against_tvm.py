@@ -8,6 +8,8 @@ from bringup.backends.tvm import import_relax
 from tests.support.command import ROOT
 from tests.targets.small_models import IMAGE, first_level, lowest_level, small_model
 
+pytestmark = pytest.mark.toolchain
+
 NO = None
 CONV = f"{IMAGE}, float[4,4,2,2] W, float[4] B | y = Conv"
 UNARY = "Floor Relu Sigmoid Tanh Abs Exp Log Neg Sqrt Softmax Transpose ReduceMean".split()

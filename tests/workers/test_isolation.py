@@ -13,6 +13,8 @@ from tests.support import planted
 from tests.support.command import BRINGUP, bringup
 from tests.support.models import chain, saved
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def scratch(tmp_path):

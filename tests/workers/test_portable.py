@@ -24,7 +24,8 @@ def spawned(monkeypatch):
 
 def test_a_crash_is_found_with_spawned_workers_and_no_posix_modules(spawned, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import os, sys, subprocess, psutil\nsys.modules.update(resource=None, fcntl=None)\ndel os.fork, os.waitid\n"
+        "import os, sys, subprocess, psutil\n"
+        "sys.modules.update(resource=None, fcntl=None)\ndel os.fork, os.waitid\n"
     )
     backend, env = planted.backend("segfaults_on_tanh"), {"PYTHONPATH": str(tmp_path)}
     done = bringup(

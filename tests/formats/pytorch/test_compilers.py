@@ -6,6 +6,8 @@ import torch
 import bringup
 from tests.support import planted_fx, torch_models
 
+pytestmark = pytest.mark.toolchain
+
 
 @pytest.mark.parametrize("backend", ["inductor", "torch-mlir"])
 def test_the_start_of_resnet_passes(backend):

@@ -11,6 +11,8 @@ import bringup
 from tests.support import planted_fx, torch_models
 from tests.support.command import bringup as command
 
+pytestmark = pytest.mark.toolchain
+
 X = torch.linspace(-2, 2, 12).reshape(3, 4)
 
 

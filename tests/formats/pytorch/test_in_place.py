@@ -8,6 +8,8 @@ from tests.formats.pytorch.test_planted_fx import script_status
 from tests.support import in_place, planted_fx
 from tests.support.command import bringup as command
 
+pytestmark = pytest.mark.toolchain
+
 
 def bare(fault):
     return {op.removeprefix("aten.").partition(".")[0] for op in fault.ops}

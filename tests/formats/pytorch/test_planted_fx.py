@@ -10,6 +10,8 @@ import bringup
 from tests.support import planted, planted_fx, torch_models
 from tests.support.command import bringup as command
 
+pytestmark = pytest.mark.toolchain
+
 CONV, NORM = "aten.conv2d.default", "aten.batch_norm.default"
 LINEAR, GELU = "aten.linear.default", "aten.gelu.default"
 

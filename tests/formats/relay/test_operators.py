@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from bringup.formats.relay.operators import OPERATORS
 from tests.formats.relay.support import module, read, run
 
+pytestmark = pytest.mark.toolchain
+
 RANDOM = np.random.default_rng(0)
 
 
