@@ -100,6 +100,7 @@ JOBS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_a_rerun_replaces_its_own_result_and_no_file_that_was_edited(name, tmp_path):
     model = saved(chain("Neg", "Tanh"), tmp_path)
@@ -135,6 +136,7 @@ def test_a_file_of_the_users_that_is_named_as_the_output_is_set_aside(tmp_path):
     assert kept.read_text() == "mine" and str(kept.parent) in result.notes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["issue.md", "fault.json"])
 def test_a_nightly_sweep_goes_on_beside_an_edited_reproducer(file, tmp_path):
     def sweep():

@@ -81,6 +81,7 @@ def test_a_backend_that_cannot_work_is_bad_input_and_not_a_fault(backend, messag
         bringup.check(chain("Tanh"), backend)
 
 
+@pytest.mark.toolchain
 def test_any_backend_can_be_the_reference(tmp_path):
     result = bringup.diagnose(chain("Neg", "Tanh", "Sin"), planted.wrong_tanh, tmp_path, reference="openvino")
     assert (result.reference, [fault.nodes for fault in result.faults]) == ("openvino", [("tanh1",)])
@@ -92,6 +93,7 @@ def test_a_command_is_a_backend(tmp_path):
     assert (fault.kind, fault.nodes) == ("wrong-value", ("tanh1",))
 
 
+@pytest.mark.toolchain
 def test_an_entry_point_is_a_backend(tmp_path):
     info = tmp_path / "npu-1.2.dist-info"
     info.mkdir()
@@ -139,6 +141,7 @@ def test_four_bit_integers_go_in_and_come_out(backend):
     assert outputs["y"].dtype == ml_dtypes.int4
 
 
+@pytest.mark.toolchain
 def test_a_constant_that_cannot_be_imported_is_one_fault_that_says_so(tmp_path):
     body = "{ s = Constant<value_ints=[6]>() r = Reshape(x, s) a = Constant<value_ints=[0]>() "
     body += "y = Unsqueeze(r, a) }"

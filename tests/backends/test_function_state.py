@@ -63,6 +63,7 @@ def npu(tmp_path, monkeypatch):
         del sys.modules[name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

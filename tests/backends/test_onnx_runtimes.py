@@ -60,6 +60,7 @@ def test_an_adapter_passes_each_type_through_unchanged(backend, shape, tmp_path)
         np.testing.assert_array_equal(y, x, strict=True)
 
 
+@pytest.mark.toolchain
 def test_qnn_says_how_to_fix_dynamic_dimensions_and_then_fixes_them():
     with pytest.raises(bringup.UsageError, match="Give --dim n=N"):
         bringup.check(text_model(DYNAMIC), "qnn")
@@ -69,6 +70,7 @@ def test_qnn_says_how_to_fix_dynamic_dimensions_and_then_fixes_them():
         bringup.check(text_model(DYNAMIC), "qnn", inputs=[{"x": np.ones((n, 4), "f4")} for n in (1, 2)])
 
 
+@pytest.mark.toolchain
 def test_qnn_saves_a_context_binary_and_computes_in_float16(tmp_path):
     x = np.random.default_rng(0).standard_normal((3, 4)).astype("f4")
     made = bringup.compile(text_model(DYNAMIC), "qnn", tmp_path / "artifact", dims={"n": 3})
@@ -77,6 +79,7 @@ def test_qnn_saves_a_context_binary_and_computes_in_float16(tmp_path):
     assert 1e-5 < error < 1e-2
 
 
+@pytest.mark.toolchain
 def test_a_plugin_provider_can_be_named_by_its_library():
     import onnxruntime_qnn
 
@@ -86,6 +89,7 @@ def test_a_plugin_provider_can_be_named_by_its_library():
         bringup.check(text_model(DYNAMIC), "ort:provider=npu,library=no_such_thing")
 
 
+@pytest.mark.toolchain
 def test_a_declined_quantised_operator_is_blamed_without_its_quantisers(tmp_path):
     (fault,) = bringup.diagnose(quantised("Erf"), "qnn", tmp_path).faults
     assert (fault.kind, fault.nodes) == ("unsupported", ("middle",))
@@ -93,6 +97,7 @@ def test_a_declined_quantised_operator_is_blamed_without_its_quantisers(tmp_path
     assert ops == ["DequantizeLinear", "Erf", "QuantizeLinear"]
 
 
+@pytest.mark.toolchain
 def test_fixed_point_arithmetic_is_no_fault(tmp_path):
     assert bringup.diagnose(quantised("Tanh"), "qnn", tmp_path).verdict in ("pass", "drift")
 
@@ -108,11 +113,13 @@ class SigmoidForTanh(Qnn):
     script = bringup.Backend.script
 
 
+@pytest.mark.toolchain
 def test_a_wrong_integer_kernel_is_still_found(tmp_path):
     (fault,) = bringup.diagnose(quantised("Tanh"), SigmoidForTanh(), tmp_path).faults
     assert (fault.kind, fault.nodes) == ("wrong-value", ("middle",))
 
 
+@pytest.mark.toolchain
 def test_offload_asks_qnn_and_keeps_the_rewrite_that_it_then_takes(tmp_path):
     model = text_model(
         """g (float[4,4] x) => (float[4,4] y) {
@@ -126,6 +133,7 @@ def test_offload_asks_qnn_and_keeps_the_rewrite_that_it_then_takes(tmp_path):
     assert (flexible.offloaded_ops, flexible.partitions, flexible.blockers[0].op) == (4, 2, "Det")
 
 
+@pytest.mark.toolchain
 def test_offload_asks_openvino():
     model = text_model("g (float[3,3] x) => (float y) { a = Relu(x)  [det] d = Det(a)  y = Neg(d) }")
     (row,) = bringup.offload(model, backends="openvino", match="exact").results

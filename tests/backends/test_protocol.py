@@ -6,6 +6,8 @@ import subprocess
 import sys
 import threading
 
+import pytest
+
 import bringup
 from bringup.backends.abilities import Saves
 from bringup.backends.base import fingerprint
@@ -37,6 +39,7 @@ def test_a_backend_needs_only_a_name_and_compile(tmp_path):
     assert (done.returncode, "values differ" in done.stdout) == (1, True)
 
 
+@pytest.mark.slow
 def test_declared_traits_bring_the_cache_and_spare_the_controls(tmp_path):
     plain, declared = (
         [bringup.diagnose(chain("Neg", "Tanh"), kind(), tmp_path) for _ in range(2)]

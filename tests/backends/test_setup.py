@@ -72,6 +72,7 @@ def test_only_a_compiler_for_the_triples_abi_links(tmp_path, monkeypatch, triple
     assert program(tmp_path / compiler) == find_compiler(machine_of(triple), "gcc", triple)
 
 
+@pytest.mark.toolchain
 def test_iree_tries_its_options_on_a_kernel():
     assert bringup.open_backend("iree:device=hip://1")._settings()["target"] == "rocm"
     with pytest.raises(bringup.BackendError, match="IREE refuses"):
@@ -106,5 +107,6 @@ def test_rounding_follows_the_devices_default(spec, is_exact):
     assert bringup.open_backend(spec).rounding == (0 if is_exact else 2**-10)
 
 
+@pytest.mark.toolchain
 def test_openvino_at_f32_quantises_nothing():
     assert bringup.open_backend("openvino")._settings()["config"]["EXECUTION_MODE_HINT"] == "ACCURACY"

@@ -63,6 +63,7 @@ def test_a_model_that_only_draws_numbers_is_undecided():
     assert result.verdict == "undecided" and "Random" in result.not_compared[0].reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "node", "hidden"),
     [

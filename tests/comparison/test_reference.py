@@ -82,6 +82,7 @@ def test_products_in_bodies_and_functions_are_exact_too():
     )
 
 
+@pytest.mark.toolchain
 def test_ort_is_blamed_only_where_it_saturates_and_with_the_cure(tmp_path):
     a, b = extreme(U8, (4, 64), 0), extreme(S8, (64, 8), 1)
     model, feeds = one_node("MatMulInteger", [a, b], np.int32)
@@ -99,6 +100,7 @@ def test_a_nan_in_any_place_reaches_an_extreme(op):
     np.testing.assert_array_equal(y, x.max(1) if op == "ReduceMax" else x.min(1))
 
 
+@pytest.mark.toolchain
 def test_a_backend_that_keeps_the_nan_needs_no_repair(tmp_path):
     x = np.float32([[1, 2, 3, np.nan], [0, 5, 1, 2]])
     model, feeds = one_node("ReduceMax", [x], np.float32, axes=[1], keepdims=0)

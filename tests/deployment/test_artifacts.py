@@ -155,6 +155,7 @@ def test_a_failed_compile_leaves_nothing(tmp_path):
     assert done.status == 1 and done.json["kind"] and not list((tmp_path / "out").iterdir())
 
 
+@pytest.mark.toolchain
 def test_android_needs_an_ndk_and_finds_one(tmp_path, monkeypatch, qemu):
     for name in ("TVM_NDK_CC", "ANDROID_NDK_HOME", "ANDROID_NDK_ROOT", "ANDROID_NDK"):
         monkeypatch.delenv(name, raising=False)

@@ -8,6 +8,7 @@ from bringup.deployment.specialise import compile_model, specialise
 from tests.rules.support import parse
 
 
+@pytest.mark.toolchain
 @pytest.mark.parametrize(
     ("call", "size"),
     [

@@ -36,6 +36,7 @@ class Counting(Tvm):
         return super().compile(path)
 
 
+@pytest.mark.toolchain
 def test_one_build_serves_many_shapes_and_the_others_are_kept(tmp_path):
     backend = Counting()
     backend.log = tmp_path / "compiles"
@@ -69,6 +70,7 @@ def test_operators_that_compute_with_sizes_are_not_generalised(body):
     assert generalise(graph.from_text(f"g (float[n,4] x) => (float[?,?] y) {body}")) is None
 
 
+@pytest.mark.toolchain
 def test_inputs_that_decide_shapes_are_part_of_the_key_and_data_is_not():
     model = graph.from_text(
         "g (float[?] x, int64[2] s) => (float[?,?] y, int64[2] t, int64[2] s)"
@@ -85,6 +87,7 @@ def test_inputs_that_decide_shapes_are_part_of_the_key_and_data_is_not():
             assert outputs["t"].tolist() == outputs["s"].tolist() == shape
 
 
+@pytest.mark.toolchain
 def test_a_mask_that_selects_nothing_is_no_obstacle():
     text = "g (float[4] x, int64[n,1] i, float[n] u) => (float[4] y) { v = Neg(u) y = ScatterND(x, i, v) }"
     with Session(text_model(text), "tvm") as session:

@@ -119,6 +119,7 @@ def test_a_layer_that_overflows_float16_can_stay_in_float32(tmp_path):
     np.testing.assert_allclose(kept.outputs["y"], reference(model, feeds)["y"], rtol=0.02, atol=1e-3)
 
 
+@pytest.mark.toolchain
 @pytest.mark.parametrize(("target", "invocations"), [("hlscnn", 20), ("flexasr", 21), ("vta", 42)])
 def test_resnet_runs_on_each_research_target(target, invocations):
     with library.Session(exported("resnet18"), f"sim:target={target}") as session:

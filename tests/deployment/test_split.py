@@ -36,6 +36,7 @@ def test_independent_nodes_of_a_side_share_a_piece_and_equal_dimensions_a_name()
     assert first == second and isinstance(first[0], str)
 
 
+@pytest.mark.toolchain
 def test_outputs_may_be_inputs_constants_and_captured_values():
     model = text_model(
         """g (float[2] x, bool c) => (float[2] x, float[2] k, float[2] y, float[2] p) <float[2] k = {1, 2}> {
@@ -46,6 +47,7 @@ def test_outputs_may_be_inputs_constants_and_captured_values():
     assert library.check(model, "split:node:a=openvino,host=ort", samples=2).verdict == "pass"
 
 
+@pytest.mark.toolchain
 def test_open_shapes_cross_the_cuts_of_a_session_and_of_one_artifact(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     backend = "split:node:product=iree,node:sum=tvm"
@@ -57,6 +59,7 @@ def test_open_shapes_cross_the_cuts_of_a_session_and_of_one_artifact(tmp_path, m
                 assert_affine(session.run(feeds := affine_inputs(*shapes))["Y"], feeds)
 
 
+@pytest.mark.toolchain
 def test_a_shape_from_the_host_reaches_a_compiler_as_a_constant():
     model = text_model(
         """g (float[n] x) => (float[?] y) <int64[1] second = {1}, int64[2] ends = {1, 0}> {
@@ -89,6 +92,7 @@ def test_diagnose_blames_the_region_on_a_faulty_backend(tmp_path):
     assert library.check(parts, backend).verdict == "pass"
 
 
+@pytest.mark.toolchain
 def test_options_and_devices_go_to_the_right_parts():
     backend = open_backend(
         "split:a=[tvm:pipeline=zero,cpu=generic],b=iree@ssh://me@h,host=openvino", "rpc://h:1"

@@ -18,6 +18,7 @@ def test_the_named_optimisers_cure_a_fault_and_no_fewer_do(tmp_path, name):
         )
 
 
+@pytest.mark.toolchain
 @pytest.mark.parametrize(
     ("name", "passes"),
     [

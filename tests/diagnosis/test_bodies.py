@@ -35,6 +35,7 @@ g (float[24] x) => (float[24] y) { a = Neg(x)  [outer] y = own.Block(a) }
 Block (x) => (y) { t = Abs(x)  [attend] p = Softmax(t)  y = Add(p, x) }"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "path"),
     [

@@ -39,6 +39,7 @@ def short_limits(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_the_whole_model_waits_only_as_long_as_its_parts_explain(tmp_path):
     result = bringup.diagnose(MODEL, Hangs(1000), tmp_path, jobs=2, budget=200)
     assert result.finished
@@ -46,6 +47,7 @@ def test_the_whole_model_waits_only_as_long_as_its_parts_explain(tmp_path):
     assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["fault-1-Erf"]
 
 
+@pytest.mark.slow
 def test_a_node_that_hangs_only_alone_is_not_blamed(tmp_path):
     result = bringup.diagnose(MODEL, Hangs(3.5), tmp_path, jobs=2)
     assert (result.verdict, result.faults) == ("pass", ())

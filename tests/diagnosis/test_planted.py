@@ -27,6 +27,7 @@ def graphs_with_faults(draw):
     return random_graph(size, draw(st.integers(0, 1000))), groups
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plant", [planted.wrong_together, planted.raises_together])
 @seeded
 @given(graphs_with_faults())
@@ -108,6 +109,7 @@ def test_results_do_not_depend_on_jobs(tmp_path):
     assert one.faults == two.faults != ()
 
 
+@pytest.mark.slow
 def test_the_tanh_is_found_in_every_awkward_form_of_onnx(tmp_path):
     found = {}
     for path in sorted(shared("awkward/valid").glob("*.onnx")):

@@ -25,6 +25,7 @@ def run_script(folder):
     return subprocess.run([sys.executable, "-c", WITHOUT_BRINGUP], cwd=folder, capture_output=True, text=True)
 
 
+@pytest.mark.toolchain
 @pytest.mark.parametrize(
     ("names", "own_form"),
     [
@@ -54,6 +55,7 @@ def test_buried_real_faults_come_out_exactly(tmp_path, names, own_form):
     assert not any(str(path) in issue for path in (tmp_path, ROOT, sys.prefix))
 
 
+@pytest.mark.toolchain
 def test_a_reader_that_raises_on_a_shape_that_it_was_given_is_not_blamed(tmp_path):
     # TVM gives this empty slice a negative size. Its importer then raises at the Mul.
     model = text_model("""g (float[8] x) => (float[0] y)
@@ -64,6 +66,7 @@ def test_a_reader_that_raises_on_a_shape_that_it_was_given_is_not_blamed(tmp_pat
     assert all(len(fault.nodes) == 1 and fault.nodes != ("neg",) for fault in faults)
 
 
+@pytest.mark.toolchain
 def test_a_reader_that_any_operator_could_replace_is_not_blamed(tmp_path):
     # IREE lowers STFT only if its result has a known rank, as an output of a cut does.
     model = text_model("""g (float[1,40] x) => (float[?,?,?,?] y)

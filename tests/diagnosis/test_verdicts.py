@@ -27,6 +27,7 @@ def retyped(old, new):
     return run
 
 
+@pytest.mark.toolchain
 def test_a_fault_of_the_reference_is_disputed_and_left_alone(tmp_path):
     path = saved(chain("Neg", "Tanh", "Abs"), tmp_path)
     wrong = f"{planted.__file__}:wrong_tanh"
@@ -46,6 +47,7 @@ def test_a_fault_of_the_backend_has_its_second_opinion_and_its_sample(tmp_path):
     assert fault.sample == bringup.check(chain("Tanh", shape=(4, 8)), inputs=samples).samples[1].label
 
 
+@pytest.mark.toolchain
 def test_repair_mends_all_but_the_disputed_node_unless_the_reference_is_trusted(tmp_path):
     model, backend = chain("Tanh", "Erf", "Abs"), retyped("Erf", "Sin")
     result = bringup.repair(model, backend, tmp_path / "a", reference=planted.wrong_tanh)
@@ -88,6 +90,7 @@ def test_no_node_is_blamed_for_a_harness_that_mixes_outputs_up(tmp_path, mix):
     assert (result.verdict, result.faults) == ("undecided", ()) and "in order" in result.doubts[0]
 
 
+@pytest.mark.toolchain
 @pytest.mark.parametrize(
     "body",
     [
@@ -159,6 +162,7 @@ def test_a_backend_that_is_set_up_wrongly_is_an_error(tmp_path, backend):
     assert done.status == 2 and "IREE refuses" in done.err
 
 
+@pytest.mark.toolchain
 @pytest.mark.parametrize("precision", ["f16", "bf16"])
 def test_a_precision_is_used_or_refused(precision):
     model = text_model("g (float[64,64] x) => (float[64,64] y) { y = MatMul(x, x) }")
@@ -180,6 +184,7 @@ def test_a_pass_states_its_samples_and_sizes(tmp_path):
         assert all(f"x {list(size)}" in out for size in sizes)
 
 
+@pytest.mark.slow
 def test_a_spent_budget_still_says_that_the_model_fails(tmp_path):
     path = saved(chain("Neg", "Tanh", "Abs"), tmp_path)
     done = command("diagnose", path, "-b", f"{planted.__file__}:slow_on_parts", "--budget", "8", cwd=tmp_path)

@@ -95,6 +95,7 @@ def interrupting(path, feeds):
     return planted.wrong_tanh(path, feeds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [

@@ -44,6 +44,7 @@ def test_other_spellings_are_refused_with_the_right_one(typed):
         check.make_context("check", ["m.onnx", typed])
 
 
+@pytest.mark.toolchain
 def test_backends_are_known_by_their_usual_names():
     specs = ["ORT", "onnxruntime", "ONNXRuntime:level=ALL", "OpenVINO", "SIM:format=float16"]
     labels = ["ort", "ort", "ort:level=all", "openvino", "sim:format=float16"]

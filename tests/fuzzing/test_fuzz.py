@@ -7,11 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import bringup
 from tests.support import planted
 from tests.support.command import bringup as command
 
 
+@pytest.mark.slow
 def test_one_fault_is_reported_once_and_a_second_run_goes_on(tmp_path):
     arguments = ["fuzz", "-b", planted.backend("wrong_tanh"), "--ops", "Tanh,Neg,Abs", "--jobs", 1, "--json"]
     first = command(*arguments, "--cases", 30, "-o", tmp_path)
@@ -59,6 +62,7 @@ def test_a_near_miss_finds_a_real_fault_of_an_optimiser(tmp_path):
     assert subprocess.run([sys.executable, script], capture_output=True).returncode == 1
 
 
+@pytest.mark.toolchain
 def test_generated_pytorch_calls_run_as_one_module(tmp_path):
     import torch
 
@@ -78,6 +82,7 @@ def test_generated_pytorch_calls_run_as_one_module(tmp_path):
     assert all(isinstance(value, torch.Tensor) for value in outputs.values())
 
 
+@pytest.mark.toolchain
 def test_the_suite_also_tries_settings_as_constants(tmp_path):
     result = bringup.sweep((), ["tvm"], tmp_path, suite="onnx", only=["test_reshape_one_dim"])
     (cell,) = result.results

@@ -34,6 +34,7 @@ def test_finding_nodes():
         graph.find_node(model, "inner")
 
 
+@pytest.mark.toolchain
 @pytest.mark.parametrize("dynamo", [True, False])
 @pytest.mark.filterwarnings("ignore")
 def test_finding_nodes_by_source_module_in_real_exports(dynamo, tmp_path):

@@ -82,6 +82,7 @@ def test_the_tolerance_follows_the_arithmetic_and_not_the_type_of_the_outputs():
     assert rtols[0] == 1e-4 and 4 / 1024 < rtols[1] == rtols[2] <= 16 / 1024
 
 
+@pytest.mark.toolchain
 def test_a_models_own_overflow_is_named_and_no_node_is_blamed(tmp_path):
     result = library.diagnose(halved(norm_model()), "openvino", tmp_path, inputs={"x": normal(4, 16)})
     assert (result.faults, result.doubts, result.overflow.node, result.overflow.is_the_models) == (

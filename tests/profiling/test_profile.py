@@ -39,6 +39,7 @@ class SlowOn(bringup.Backend):
         return lambda feeds: (time.sleep(0.03 * slow) if slow else None, run(feeds))[1]
 
 
+@pytest.mark.slow
 def test_of_equal_nodes_the_slow_one_is_first_and_its_reproducer_shows_it(tmp_path):
     model = text_model("g (float[4] x) => (float[4] y) { [a] p = Tanh(x) [b] q = Tanh(p) [c] y = Tanh(q) }")
     result = bringup.profile(model, SlowOn("b"), tmp_path)
@@ -74,12 +75,14 @@ WIDENS = """g (float[8] x) => (float y) <int64[1] times = {20000}> {
     [e] y = ReduceMax<keepdims = 0>(s) }"""
 
 
+@pytest.mark.slow
 def test_no_node_is_charged_with_the_cost_of_a_call(tmp_path):
     result = bringup.profile(text_model(WIDENS), CostlyCalls(), tmp_path)
     assert result.slowest is None and not list(tmp_path.glob("slow-*"))
     assert len(result.layers) == 5 and result.call_seconds
 
 
+@pytest.mark.slow
 def test_a_slow_node_is_found_behind_costly_calls_and_its_script_passes_once_it_is_not(tmp_path):
     slowest = bringup.profile(text_model(WIDENS), CostlyCalls("a"), tmp_path).slowest
     assert slowest.nodes == ("a",)
@@ -91,6 +94,7 @@ def test_a_slow_node_is_found_behind_costly_calls_and_its_script_passes_once_it_
     assert subprocess.run(script, cwd=ROOT, env={"PYTHONPATH": str(ROOT)}).returncode == 0
 
 
+@pytest.mark.slow
 def test_an_operator_that_times_a_call_may_be_the_slow_one(tmp_path):
     assert bringup.profile(chain("Sin", "Relu"), SlowOn("Relu"), tmp_path).slowest.nodes == ("relu1",)
 
@@ -114,6 +118,7 @@ def test_the_unnamed_kernels_of_an_expanded_function_are_one_layer(tmp_path, bac
     assert all(layer.reference_seconds is not None for layer in layers)
 
 
+@pytest.mark.slow
 def test_a_rule_that_is_faster_is_found_and_its_command_works(tmp_path):
     model = text_model(
         "g (float[4] x) => (float[4] y) { [a] p = Sum(x, x, x) q = Tanh(p) [b] y = Sum(q, q, q) }"
@@ -124,6 +129,7 @@ def test_a_rule_that_is_faster_is_found_and_its_command_works(tmp_path):
     assert [node.op_type for node in rewritten.graph].count("Sum") == 0
 
 
+@pytest.mark.slow
 def test_a_faster_form_that_the_backend_gets_wrong_is_not_offered(tmp_path):
     class WrongAdd(SlowOn):
         def compile(self, path):
@@ -136,6 +142,7 @@ def test_a_faster_form_that_the_backend_gets_wrong_is_not_offered(tmp_path):
     assert slowest.faster is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "kind"), [("wrong_tanh", "wrong-value"), ("segfaults_on_tanh", "crash")])
 def test_a_model_that_is_wrong_or_does_not_run_fails(tmp_path, name, kind):
     done = command("profile", saved(chain("Tanh"), tmp_path), "-b", planted.backend(name), cwd=tmp_path)
@@ -143,6 +150,7 @@ def test_a_model_that_is_wrong_or_does_not_run_fails(tmp_path, name, kind):
     assert kind in done.out and "bringup diagnose" in done.out
 
 
+@pytest.mark.toolchain
 def test_the_dense_convolution_is_first_on_tvm_and_the_tuned_pipeline_agrees(tmp_path):
     report = command("profile", CNN, "-b", "tvm", "-o", tmp_path, "--json").json
     first = report["layers"][0]
@@ -152,6 +160,7 @@ def test_the_dense_convolution_is_first_on_tvm_and_the_tuned_pipeline_agrees(tmp
     assert bringup.check(CNN, "tvm:pipeline=tuned").verdict == "pass"
 
 
+@pytest.mark.toolchain
 @pytest.mark.parametrize(
     "text",
     [
@@ -164,6 +173,7 @@ def test_the_tuned_pipeline_is_right_on_dynamic_sizes_reductions_and_scans(text)
     assert bringup.check(text_model(text), "tvm:pipeline=tuned").verdict == "pass"
 
 
+@pytest.mark.toolchain
 def test_the_tuned_pipeline_schedules_a_kernel_and_its_script_stands_alone(tmp_path):
     from bringup.backends.tvm import Tvm, import_relax
 
@@ -236,6 +246,7 @@ def test_a_fused_kernel_takes_the_nodes_between_its_inputs_and_its_output():
     assert [[node.name for node in group] for group in groups] == [["a"], ["b", "c"], [], ["d"]]
 
 
+@pytest.mark.toolchain
 def test_a_pytorch_model_is_profiled_by_its_calls(tmp_path):
     result = bringup.profile(f"{ROOT}/examples/classifier.py:build", "fx:aot_eager", tmp_path)
     assert (result.verdict, result.method) == ("measured", "cuts")

@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from bringup.report.progress import ProgressCounts
 from bringup.results.samples import Progress
 from tests.support.command import bringup
@@ -13,6 +15,7 @@ def run(path, feeds):
 """
 
 
+@pytest.mark.slow
 def test_a_stage_that_reports_nothing_is_shown_in_a_pipe(tmp_path):
     (tmp_path / "slow.py").write_text(SLOW)
     done = bringup("check", saved(chain("Neg"), tmp_path), "-b", "slow.py:run", "--json", cwd=tmp_path)

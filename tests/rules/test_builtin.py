@@ -243,6 +243,7 @@ def gelu_to_tanh(d):
 BY_OPERATOR = [name for name in all_rules() if hasattr(operator_models, name.replace("-", "_"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BY_OPERATOR)
 def test_operator_rule_keeps_values_and_seldom_declines(name):
     fired = 0

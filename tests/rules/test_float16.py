@@ -120,6 +120,7 @@ def test_widening_keeps_omitted_inputs_and_outputs():
     assert_same_in_float16(model, done.model, feeds)
 
 
+@pytest.mark.toolchain
 def test_repair_has_a_cure_for_a_sum_that_iree_takes_in_float16():
     """A whole repair compiles some twenty probes, so this takes only its last step."""
     model = parse("g (float16[3000] x) => (float16[1] y) { [sum] y = ReduceSum(x) }")

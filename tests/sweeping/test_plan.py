@@ -87,6 +87,7 @@ def test_a_reproducer_from_a_cluster_runs_the_users_own_file():
     assert (done.returncode, "values differ" in done.stdout) == (1, True), done.stderr
 
 
+@pytest.mark.toolchain
 def test_a_cluster_with_no_workers_is_given_tasks_to_grow_for(monkeypatch):
     import distributed
 

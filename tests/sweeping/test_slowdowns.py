@@ -34,6 +34,7 @@ def test_a_model_is_slow_only_beyond_noise(now, before, again, verdict):
     assert times == []
 
 
+@pytest.mark.slow
 def test_only_the_model_that_became_slow_fails_the_gate(tmp_path):
     models = [saved(chain(op), tmp_path, f"{op}.onnx") for op in ("Tanh", "Neg")]
 

@@ -31,6 +31,7 @@ def outline(result):
     return [(cell.model, cell.verdict, cell.faults) for cell in result.results]
 
 
+@pytest.mark.slow
 def test_the_matrix_merges_faults_and_a_baseline_excuses_them(zoo, tmp_path):
     names = ["=a<&.onnx", "b.onnx", "broken.onnx", "c.onnx"]
     done = command(
@@ -58,6 +59,7 @@ def test_the_matrix_merges_faults_and_a_baseline_excuses_them(zoo, tmp_path):
     assert (done.status, "fault (new)" in done.out) == (1, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "reused", "verdict"), [("ort", 2, "pass"), (WRONG, 0, "fault")])
 def test_a_stopped_sweep_reuses_only_what_is_known_to_be_unchanged(backend, reused, verdict, zoo, tmp_path):
     def stop_after_two(cell, done, total):
@@ -72,6 +74,7 @@ def test_a_stopped_sweep_reuses_only_what_is_known_to_be_unchanged(backend, reus
     assert [cell.verdict for cell in result.results] == [verdict, verdict, "error", "pass"]
 
 
+@pytest.mark.slow
 def test_the_operator_suite_is_judged_by_its_stored_outputs(tmp_path):
     result = bringup.sweep((), [WRONG], tmp_path, suite="onnx", only=["Tanh", "Abs"])
     assert [(row.operator, row.passed, row.tests) for row in result.support] == [
@@ -110,6 +113,7 @@ def cluster(tmp_path):
             process.wait()
 
 
+@pytest.mark.toolchain
 def test_dask_gives_the_local_results_with_a_worker_killed(zoo, tmp_path, cluster, monkeypatch):
     address, victim = cluster
     saved(chain("Abs", "Tanh"), zoo, "d.onnx")

@@ -32,6 +32,7 @@ def test_each_sample_has_one_kind_and_settings_stay():
     assert all(one["shape"] is feeds["shape"] for one in samples.values())
 
 
+@pytest.mark.toolchain
 @pytest.mark.parametrize(
     ("text", "unspecified"),
     [

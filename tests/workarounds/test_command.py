@@ -83,6 +83,7 @@ def test_a_stored_backend_that_could_run_code_is_refused(model, spec):
         run(folder_with(model, reference=spec))
 
 
+@pytest.mark.toolchain
 @pytest.mark.parametrize(
     ("entries", "words"),
     [
@@ -98,6 +99,7 @@ def test_a_damaged_folder_gets_one_message(model, entries, words):
         run(folder_with(model, **entries))
 
 
+@pytest.mark.toolchain
 def test_format_1_opens_and_only_on_its_own_backend(model):
     assert check(folder_with(model)).backend == "split:node:bend=reference,host=ort:disable=FuseReluClip"
     with pytest.raises(BringupError, match="repaired for ort"):
@@ -110,7 +112,7 @@ def test_failure_exits_1_and_takes_an_earlier_result_away(model, tmp_path):
     assert repair(model, "ort", tmp_path / "out").verdict == "unchanged"
     done = bringup("repair", model, "-b", planted.backend("always_off"), "-o", tmp_path / "out", "--json")
     assert (done.status, done.json["verdict"], done.json["result"]) == (1, "failed", None)
-    assert sorted(os.listdir(tmp_path / "out")) == ["report.html", "report.json"]
+    assert sorted(os.listdir(tmp_path / "out")) == [".bringup.json", "report.html", "report.json"]
 
 
 @pytest.mark.parametrize("name", ["repaired.onnx", "repaired/notes.txt", "repaired.onnx.data"])
@@ -128,6 +130,7 @@ def test_an_earlier_result_is_not_overwritten_when_it_is_the_input(model, tmp_pa
         repair(earlier, "ort", tmp_path)
 
 
+@pytest.mark.slow
 def test_the_budget_ends_a_repair_undecided(model, tmp_path):
     done = bringup(
         "repair", model, "-b", planted.backend("hangs_on_tanh"), "-o", tmp_path, "--budget", 4, "--json"
@@ -145,4 +148,4 @@ def test_ctrl_c_leaves_no_result_and_no_temporary_file(model, tmp_path):
         time.sleep(1)
         child.send_signal(signal.SIGINT)
         assert child.wait(60) == 130
-    assert (os.listdir(scratch), (tmp_path / "out").exists()) == ([], False)
+    assert (os.listdir(scratch), list(tmp_path.glob("out/repaired*"))) == ([], [])

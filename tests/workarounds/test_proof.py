@@ -95,6 +95,7 @@ def test_settings_that_silence_the_noise_are_kept_in_fresh_inputs(tmp_path):
     assert set(seen.read_text().split()) == {"0.0"}
 
 
+@pytest.mark.toolchain
 def test_drift_of_a_correct_backend_is_no_failure(tmp_path):
     model = parse(
         "g (float[256] x) => (float[256] y) <float k = {1e4}> { p = Exp(x) q = Mul(p, k) y = Sin(q) }"
@@ -105,6 +106,7 @@ def test_drift_of_a_correct_backend_is_no_failure(tmp_path):
     assert any("drift" in note for note in result.notes)
 
 
+@pytest.mark.toolchain
 def test_outputs_that_rounding_swamps_prove_nothing(tmp_path):
     model = parse(
         "g (float[256] x) => (float[256] y) <float k = {1e9}> { p = Exp(x) q = Mul(p, k) y = Sin(q) }"

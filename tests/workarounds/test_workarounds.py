@@ -20,6 +20,7 @@ def buried(*names):
     return graph.load(proto), feeds, other, set().union(*(fault.nodes for fault in faults))
 
 
+@pytest.mark.toolchain
 @pytest.mark.parametrize(
     "names",
     [
@@ -55,6 +56,7 @@ def test_every_place_of_a_fault_is_rewritten_and_sizes_stay_open(tmp_path):
     assert_runs_like(result.result, model, "ort", {"x": normal(9, 4, 4)})
 
 
+@pytest.mark.toolchain
 def test_an_old_opset_is_converted_without_a_diagnosis(tmp_path):
     model = parse("g (float[2,3] x) => (float[2,1,3] y) { t = Unsqueeze <axes = [1]> (x)  y = Tanh(t) }", 11)
     result = bringup.repair(model, "iree", tmp_path)
@@ -62,6 +64,7 @@ def test_an_old_opset_is_converted_without_a_diagnosis(tmp_path):
     assert onnx.load(result.result).opset_import[0].version == 17
 
 
+@pytest.mark.toolchain
 def test_only_dimensions_that_the_user_pinned_are_fixed(tmp_path):
     model = parse("""g (float[N,1,H,6] x) => (float[N,1,?,3] y) <float[4] s = {1, 1, 0.5, 0.5}>
         { [shrink] y = Resize <mode = "cubic", exclude_outside = 1> (x, , s) }""")
@@ -82,6 +85,7 @@ def test_a_pass_is_turned_off_where_no_rewrite_helps(tmp_path, monkeypatch):
     assert bringup.check(result.result / "model.onnx", "ort", inputs=other).verdict == "fail"
 
 
+@pytest.mark.toolchain
 def test_a_fault_of_open_shapes_is_compiled_for_each(tmp_path):
     model = parse("g (float[A,4] x, float[B,4] z) => (float[A,4] y) { y = Add(x, z) }")
     result = bringup.repair(model, "iree", tmp_path, inputs={"x": normal(3, 4), "z": normal(1, 4)})

@@ -51,6 +51,7 @@ def @main(%in.put: Tensor[(?, 2), float32] /* ty=a */, %pair: (Tensor[(2, 2), fl
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_real_file_converts_and_runs(name):
     model = load_relay(shared("relay") / f"{name}.relay")
@@ -60,6 +61,7 @@ def test_real_file_converts_and_runs(name):
         assert np.isfinite(output).all()
 
 
+@pytest.mark.toolchain
 def test_the_unrolled_lstm_is_torchs():
     import torch
 
@@ -182,6 +184,7 @@ def mutated(text, rng):
     return text
 
 
+@pytest.mark.toolchain
 def test_mutated_files_raise_only_our_errors(tmp_path):
     from tests.formats.relay.test_operators import ARRAYS, CASES
 
