@@ -10,6 +10,7 @@ import onnx_ir as ir
 from bringup.comparison.analysis import GraphAnalysis
 from bringup.comparison.compare import Side, compare, compare_all
 from bringup.comparison.outcomes import Comparison
+from bringup.comparison.proof_samples import ProofSamples
 from bringup.comparison.runner import BackendRunner
 from bringup.comparison.samples import Batches, Sample
 from bringup.errors import OutOfTimeError, UndecidedError
@@ -24,7 +25,7 @@ from bringup.precision.opsets import at_opset
 from bringup.precision.recipe import Recipe, merged
 from bringup.precision.remedies import PrecisionFixes, Remedy
 from bringup.precision.result import Tradeoff
-from bringup.precision.samples import SampleSplit, for_ranges, split_samples
+from bringup.precision.samples import for_ranges, split_samples, start_with_failing
 from bringup.precision.study import LayerEffects, study
 from bringup.results.rewrites import Change
 from bringup.results.samples import Progress
@@ -100,22 +101,22 @@ def _with_accuracy(
     on_progress: Callable[[Progress], None],
 ) -> Recovered:
     deadlines = [budget[0] + share * budget[1] for share in _SHARES]
-    split = split_samples(versions.source, versions.check.samples, versions.check.later, seed)
-    split = split.searching(versions.failing_first(as_it_is)[0], as_it_is)
-    meter = versions.meter(split.search, on_progress)
+    split, proof_note = split_samples(versions.source, versions.check.samples, versions.check.later, seed)
+    start_with_failing(split, versions.failing_first(as_it_is)[0], as_it_is)
+    meter = versions.meter(split.used, on_progress)
     found = study(versions.source.graph.model, versions.changed.model, meter, deadlines[0], most_split=1000)
     remedies = PrecisionFixes(
         found,
         meter,
-        for_ranges(versions.source, split.search),
+        for_ranges(versions.source, split.used),
         _best(meter.metric, meter.samples, versions) if meter.metric else math.nan,
         deadlines[1],
     )
     done = _Search(versions, found, remedies, split, deadlines[2], on_progress).run()
     assert done.model is not None
-    notes = [*done.notes, split.note, _note_on_opset(versions, done.model)]
+    notes = [*done.notes, proof_note, _note_on_opset(versions, done.model)]
     notes.append(_OPERATOR_FORM if found.pair.changed.was_operator_form else "")
-    return replace(done, notes=tuple(filter(None, notes)), seen=split.shared)
+    return replace(done, notes=tuple(filter(None, notes)), seen=split.seen)
 
 
 class _Search:
@@ -124,7 +125,7 @@ class _Search:
         versions: ModelPair,
         found: LayerEffects,
         remedies: PrecisionFixes,
-        split: SampleSplit,
+        split: ProofSamples,
         deadline: float,
         on_progress: Callable[[Progress], None],
     ) -> None:
@@ -135,7 +136,7 @@ class _Search:
         self._metric = versions.policy.metric or _GUIDE
         self._kernels = remedies.kernels
         self._on_progress = on_progress
-        self._best = _best(self._metric, split.search, versions)
+        self._best = _best(self._metric, split.used, versions)
         self._ample = _goal(self._metric, self._best, _FREE_MARGIN)
         self._always = remedies.against_overflow()
         given = {remedy.layer for remedy in self._always}
@@ -166,9 +167,9 @@ class _Search:
         for mix in (mix for mix in self._candidates() if mix not in proofs):
             self._announce("Proving")
             model, graph = _delivered(self._versions, self._standard(mix.recipe))
-            proofs[mix] = _worse_side(self._versions, graph, self._split.proof, self._split.later)
+            proofs[mix] = _worse_side(self._versions, graph, self._split.all, self._split.later)
             if proofs[mix].verdict == "pass":  # The user will judge it on the search's samples too.
-                seen = _worse_side(self._versions, graph, self._split.search, None)
+                seen = _worse_side(self._versions, graph, self._split.used, None)
                 proofs[mix] = seen if seen.fails else proofs[mix]
             if proofs[mix].verdict != "fail":
                 break
@@ -277,9 +278,7 @@ class _Search:
         """Return a model's score on the search's samples, and whether it passes on them."""
         versions = self._versions
         policy = replace(versions.policy, metric=self._metric, other_metrics=(), stops_at_error=True)
-        done = compare(
-            versions.check.expected, Side(GraphAnalysis(model), runner), self._split.search, policy
-        )
+        done = compare(versions.check.expected, Side(GraphAnalysis(model), runner), self._split.used, policy)
         is_scored = all(result.score is not None for result in done.results)
         if not is_scored or done.score is None or math.isnan(done.score):
             return -math.inf, False

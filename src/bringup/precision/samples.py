@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bringup.comparison.outcomes import Comparison
+from bringup.comparison.proof_samples import ProofSamples
 from bringup.comparison.samples import Batches, Sample, SampleSource
 from bringup.errors import InputError
 from bringup.graph.shapes import dims_of
@@ -22,23 +22,15 @@ _FRESH_SAMPLES = 4
 _VARIED = "There was one sample, so the proof is on variations of it. Give more with --inputs."
 
 
-@dataclass(frozen=True)
-class SampleSplit:
-    search: list[Sample]
-    proof: list[Sample]
-    later: Batches | None = None  # More of the proof's.
-    note: str = ""
-    shared: int = 0  # How many of the proof's samples the search has too.
-
-    def searching(self, failing: Sample, comparison: Comparison) -> "SampleSplit":
-        """Start the search with a sample that fails. On the others it would see nothing to mend."""
-        passing = {result.label for result in comparison.results if not result.kind}
-        if self.search[0].label not in passing or self.proof is self.search:
-            return self
-        if not all(sample.label in passing for sample in self.search):
-            return replace(self, search=sorted(self.search, key=lambda sample: sample.label in passing))
+def start_with_failing(split: ProofSamples, failing: Sample, comparison: Comparison) -> None:
+    """Start the search with a sample that fails. On the others it would see nothing to mend."""
+    passing = {result.label for result in comparison.results if not result.kind}
+    if not all(sample.label in passing for sample in split.used):
+        split.used.sort(key=lambda sample: sample.label in passing)
+    elif not split.seen:
         # It stays in the proof too, which would otherwise have nothing to prove.
-        return replace(self, search=[failing, *self.search], shared=1)
+        split.used.insert(0, failing)
+        split.seen += 1
 
 
 def for_ranking(source: SampleSource, samples: Sequence[Sample]) -> list[Sample]:
@@ -78,8 +70,11 @@ def _ends(sample: Sample) -> dict[str, tuple[float, float]]:
 
 def split_samples(
     source: SampleSource, samples: Sequence[Sample], later: Batches | None, seed: int
-) -> SampleSplit:
-    """Take every other sample, or else every other row of the one: a data set may be in order of class."""
+) -> tuple[ProofSamples, str]:
+    """Search on every other sample, or else every other row of the one: a data set may be in order of class.
+
+    The text is a note on the proof, if it needs one.
+    """
     if len(samples) == 1 and later is None:
         return _of_one(source, samples[0], seed)
     search = list[Sample]()
@@ -98,9 +93,8 @@ def split_samples(
         )
         return filter(None, batches)
 
-    return SampleSplit(
-        search, [sample for sample in samples if sample.label not in used], unused if later else None
-    )
+    proof = [sample for sample in samples if sample.label not in used]
+    return ProofSamples(source, proof, unused if later else None, seed, search), ""
 
 
 def every_sample(samples: Sequence[Sample], later: Batches | None) -> Generator[Sample]:
@@ -110,28 +104,21 @@ def every_sample(samples: Sequence[Sample], later: Batches | None) -> Generator[
             yield from batch
 
 
-def _of_one(source: SampleSource, sample: Sample, seed: int) -> SampleSplit:
+def _of_one(source: SampleSource, sample: Sample, seed: int) -> tuple[ProofSamples, str]:
     if _rows(source, sample) > 1 and sample.source == "given":
         even, odd = (
             _of_rows(source, sample, slice(at, None, 2), f"{word} rows")
             for at, word in enumerate(("even", "odd"))
         )
         if even and odd:
-            return SampleSplit([even], [odd])
-    known = [sample]
-    for number in range(1, _FRESH_SAMPLES + 1):
-        if fresh := source.fresh(
-            known, sample.shapes, "varied" if sample.source == "given" else "generated", seed + number
-        ):
-            known.append(fresh)
-    if len(known) == 1:
-        return SampleSplit(
-            known,
-            known,
-            note="The reference accepts no other inputs, so the proof is on those of the search.",
-            shared=1,
-        )
-    return SampleSplit(known[:1], known[1:], note=_VARIED if sample.source == "given" else "")
+            return ProofSamples(source, [odd], None, seed, [even]), ""
+    split = ProofSamples(source, [], None, seed, [sample])
+    for _ in range(_FRESH_SAMPLES):
+        split.add(sample.shapes, "varied" if sample.source == "given" else "generated")
+    if not split.all:
+        note = "The reference accepts no other inputs, so the proof is on those of the search."
+        return ProofSamples(source, [sample], None, seed), note
+    return split, _VARIED if sample.source == "given" else ""
 
 
 def _rows(source: SampleSource, sample: Sample) -> int:

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from bringup.backends.abilities import FallsBack
 from bringup.comparison.equivalence import EditCheck, check_equivalence
+from bringup.comparison.proof_samples import ProofSamples
 from bringup.deployment.variants import is_open
 from bringup.diagnosis.program import GraphProgram
 from bringup.diagnosis.result import Fault
@@ -21,7 +22,6 @@ from bringup.workarounds.decomposing import own_rewrites
 from bringup.workarounds.diagnosing import CandidateDiagnosis
 from bringup.workarounds.result import RejectedRewrite
 from bringup.workarounds.rewrites import Place, Workaround, edited_anywhere, local_rewrites, whole_rewrites
-from bringup.workarounds.samples import ProofSamples
 from bringup.workarounds.setup import Setup
 from bringup.workarounds.state import RepairState
 

@@ -10,6 +10,7 @@ from bringup.comparison.delegation import left_to_host
 from bringup.comparison.latitude import loss_by_setting, possible_loss
 from bringup.comparison.outcomes import Comparison, Outcome, Summary
 from bringup.comparison.outputs import is_swamped
+from bringup.comparison.proof_samples import ProofSamples
 from bringup.comparison.samples import Sample
 from bringup.diagnosis.controls import calibrate
 from bringup.diagnosis.reproducer import Reproducers
@@ -38,7 +39,6 @@ from bringup.workarounds.rewrites import (
     to_inlined,
     to_opset,
 )
-from bringup.workarounds.samples import ProofSamples
 from bringup.workarounds.state import RepairState
 from bringup.workarounds.summary import caveats, workload_of
 

@@ -7,6 +7,7 @@ from string import Template
 import onnx_ir as ir
 
 from bringup.backends.abilities import Saves
+from bringup.comparison.proof_samples import ProofSamples
 from bringup.comparison.runner import RunOptions
 from bringup.formats.opened import Original
 from bringup.formats.registry import open_model
@@ -15,7 +16,6 @@ from bringup.output_folder import OutputFolder
 from bringup.workarounds.candidate import Candidate
 from bringup.workarounds.loop import StuckError
 from bringup.workarounds.proof import Prover
-from bringup.workarounds.samples import ProofSamples
 from bringup.workarounds.state import RepairState
 from bringup.workarounds.stored import FOLDER, MANIFEST, PROGRAM, manifest_text, trust
 from bringup.workers import calls

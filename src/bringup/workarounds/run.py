@@ -10,6 +10,7 @@ from functools import partial
 from bringup.backends.base import Backend
 from bringup.backends.registry import BackendSpec
 from bringup.comparison.first_check import ModelCheck
+from bringup.comparison.proof_samples import ProofSamples
 from bringup.deployment.split import Split
 from bringup.deployment.wiring import as_simulator
 from bringup.errors import UsageError
@@ -28,7 +29,6 @@ from bringup.workarounds.loop import DisputedError, ProvedCandidate, RepairReque
 from bringup.workarounds.program_folder import write_program
 from bringup.workarounds.result import Repair, Workload
 from bringup.workarounds.rewrites import to_fixed_dims
-from bringup.workarounds.samples import ProofSamples
 from bringup.workarounds.state import RepairState
 from bringup.workarounds.stored import is_harmless
 

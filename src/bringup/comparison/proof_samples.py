@@ -11,11 +11,21 @@ _OTHER_SIZES = 3
 
 
 class ProofSamples:
-    def __init__(self, source: SampleSource, own: Sequence[Sample], later: Batches | None, seed: int) -> None:
+    """`all` are those of the proof, and `used` those that a repair was fitted to. A sample may be in both."""
+
+    def __init__(
+        self,
+        source: SampleSource,
+        own: Sequence[Sample],
+        later: Batches | None,
+        seed: int,
+        used: Sequence[Sample] | None = None,
+    ) -> None:
         self.later = later  # The rest of the user's data set, which is not held.
         self.own = list(own)
         self.all = list(own)
-        self.used = set(own)  # Those that a repair was fitted to, which are fresh no more.
+        self.used = list(own if used is None else used)
+        self.seen = sum(sample in self.used for sample in own)  # How many of the proof's are fresh no more.
         self._source = source
         self._seeds = itertools.count(seed + 1_000_003)  # Past any that made the user's own samples.
 
@@ -26,13 +36,13 @@ class ProofSamples:
             known = {tuple(sample.shapes.values()) for sample in self.all}
             if len(known) > _OTHER_SIZES or tuple(shapes.values()) in known:
                 continue
-            if not self._add(shapes, "generated"):
-                self._add(shapes, "varied")
+            if not self.add(shapes, "generated"):
+                self.add(shapes, "varied")
 
     def add_like(self, sample: Sample) -> None:
-        self._add(sample.shapes, "varied")
-        if not self._add(sample.shapes, "generated"):
-            self._add(sample.shapes, "varied")
+        self.add(sample.shapes, "varied")
+        if not self.add(sample.shapes, "generated"):
+            self.add(sample.shapes, "varied")
 
     def use(self, sample: Sample) -> None:
         """Note that a repair was fitted to a sample, and add fresh ones to take its place."""
@@ -40,7 +50,8 @@ class ProofSamples:
             self.all.append(sample)
             self.own.append(sample)
         if sample not in self.used:
-            self.used.add(sample)
+            self.used.append(sample)
+            self.seen += 1
             self.add_like(sample)
 
     def typical(self) -> list[Sample]:
@@ -48,7 +59,8 @@ class ProofSamples:
         covered = {sample.sizes for sample in self.all if sample.source == "varied"}
         return [s for s in self.all if s in self.own or s.source == "varied" or s.sizes not in covered]
 
-    def _add(self, shapes: Shapes, source: Literal["generated", "varied"]) -> bool:
-        if sample := self._source.fresh(self.all, shapes, source, next(self._seeds)):
+    def add(self, shapes: Shapes, source: Literal["generated", "varied"]) -> bool:
+        known = list(dict.fromkeys([*self.all, *self.used]))
+        if sample := self._source.fresh(known, shapes, source, next(self._seeds)):
             self.all.append(sample)
         return sample is not None
