@@ -158,6 +158,23 @@ def test_later_steps_are_searched_and_proved(tmp_path):
     assert library.compare(model, result.result, **options).verdict == "pass"
 
 
+@pytest.mark.parametrize("criterion", [{}, {"metric": "sqnr", "at_least": 25}])
+def test_a_state_that_rounding_keeps_from_decaying_fails_though_each_step_is_right(criterion, tmp_path):
+    text = "g (float[1,8] old) => (float[1,8] y, float[1,8] new) { less = Mul(old, k) NODES y = Neg(new) }"
+    decay = {"k": np.asarray(np.float32(0.985))}
+    grid = {"s": np.asarray(np.float32(0.04)), "z": np.asarray(np.int8(0))}
+    rounding = "q = QuantizeLinear(less, s, z) new = DequantizeLinear(q, s, z)"
+    model = with_weights(text.replace("NODES", "new = Identity(less)"), **decay)
+    changed = with_weights(text.replace("NODES", rounding), **decay, **grid)
+    inputs = [{"old": np.linspace(-1, 1.2, 8, dtype=np.float32)[None] * gain} for gain in (1, -1)]
+    options = {"inputs": inputs, "feed": {"new": "old"}, **criterion}
+    assert library.compare(model, changed, steps=2, **options)
+    assert library.compare(model, changed, steps=60, **options).verdict == "fail"
+    result = library.repair(changed, output=tmp_path, original=model, steps=60, **options)
+    assert result.verdict == "repaired"
+    assert library.compare(model, result.result, steps=60, **options)
+
+
 @pytest.mark.parametrize("first", ["[first] a = Gemm", "a = MatMul"])
 def test_nodes_to_exclude_suit_the_dynamic_quantiser(first, tmp_path):
     from onnxruntime.quantization import quantize_dynamic

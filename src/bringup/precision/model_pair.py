@@ -47,6 +47,7 @@ class ModelPair:
     policy: Policy
     given: ir.Model  # The changed model as it came.
     notes: tuple[str, ...] = ()
+    stepping: ModelCheck | None = None  # With `--steps`: the same check, in which each side keeps its state.
 
     @classmethod
     def of(cls, context: JobContext, changed: ir.Model, *, has_backend: bool) -> ModelPair:
@@ -55,16 +56,19 @@ class ModelPair:
         graph = GraphAnalysis(with_interface_of(changed, original))
         sizes = fixed_sizes(original, changed)
         context = context.pinning(*pins_for(original, sizes))
-        check = context.prepare().with_steps_as_samples()
+        check = context.prepare()
         source = context.source
         fixed = listing((printable(name + describe(dims)) for name, dims in sizes.items()), 3)
         notes = [_FIXED.format(fixed)] if sizes else []
         if is_quantised(graph.model, original) and (beyond := beyond_any_range(check.samples)):
-            check = replace(check, samples=[sample for sample in check.samples if sample not in beyond])
+            samples = [sample for sample in check.samples if sample not in beyond]
+            check = replace(check, samples=samples, starts=[one for one in check.starts if one not in beyond])
             notes.append(_SATURATED.format(listing((sample.label for sample in beyond), 3)))
         backend = check.actual.runner if has_backend else None
+        policy = policy_for(check.policy, original, graph)
+        stepping = replace(check, policy=policy) if check.steps else None
         return cls(
-            check, source, graph, backend, policy_for(check.policy, original, graph), changed, tuple(notes)
+            check.with_steps_as_samples(), source, graph, backend, policy, changed, tuple(notes), stepping
         )
 
     @property
@@ -91,15 +95,23 @@ class ModelPair:
     def compare_all(self) -> tuple[Comparison, BackendShare | None]:
         """Compare on every sample: on the backend if there is one, with how much of the loss is that's."""
         check = self.check
-        plain = compare_all(
-            check.expected, Side(self.changed, self.reference), check.samples, check.later, self.policy
-        )
+        on_reference = Side(self.changed, self.reference)
+        plain = compare_all(check.expected, on_reference, check.samples, check.later, self.policy)
         if self.backend is None or plain.has_errors:
-            return plain, None
+            return self.with_own_state(plain, on_reference), None
         actual = Side(self.changed, self.backend)
         whole = compare_all(check.expected, actual, check.samples, check.later, self.policy)
-        whole = with_host_noted(whole, actual, check.samples[0].case.feeds)
-        return whole, None if whole.has_errors else self._share(plain, whole)
+        share = None if whole.has_errors else self._share(plain, whole)
+        return with_host_noted(self.with_own_state(whole, actual), actual, check.samples[0].case.feeds), share
+
+    def with_own_state(self, by_step: Comparison, actual: Side) -> Comparison:
+        """Steps that are each right on the original's state may still add up to a wrong run."""
+        check = self.stepping
+        if check is None or by_step.verdict != "pass":
+            return by_step
+        first_steps = compare_all(check.expected, actual, check.samples, check.later, self.policy)
+        whole = check.over_steps(first_steps, actual, stops=False)
+        return by_step if whole.verdict == "pass" else whole
 
     def failing_first(self, comparison: Comparison) -> list[Sample]:
         """Return the samples at hand, after one that fails: the others may not show the cause."""

@@ -333,10 +333,15 @@ def _worse_side(
 ) -> Comparison:
     """A model must do on the backend, and on the reference, which rounds as an accelerator does."""
     expected = versions.check.expected
-    plain = compare_all(expected, Side(graph, versions.reference), samples, later, versions.policy)
+
+    def compared_on(runner: BackendRunner) -> Comparison:
+        side = Side(graph, runner)
+        return versions.with_own_state(compare_all(expected, side, samples, later, versions.policy), side)
+
+    plain = compared_on(versions.reference)
     if plain.fails or versions.backend is None:
         return plain
-    other = compare_all(expected, Side(graph, versions.backend), samples, later, versions.policy)
+    other = compared_on(versions.backend)
     if other.has_errors:
         message = next(result.message for result in other.results if result.kind and not result.outputs)
         raise UndecidedError(
