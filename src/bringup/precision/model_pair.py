@@ -107,11 +107,11 @@ class ModelPair:
     def with_own_state(self, by_step: Comparison, actual: Side) -> Comparison:
         """Steps that are each right on the original's state may still add up to a wrong run."""
         check = self.stepping
-        if check is None or by_step.verdict != "pass":
+        if check is None or by_step.has_errors:
             return by_step
         first_steps = compare_all(check.expected, actual, check.samples, check.later, self.policy)
         whole = check.over_steps(first_steps, actual, stops=False)
-        return by_step if whole.verdict == "pass" else whole
+        return by_step if whole.verdict == "pass" and by_step.verdict != "pass" else whole
 
     def failing_first(self, comparison: Comparison) -> list[Sample]:
         """Return the samples at hand, after one that fails: the others may not show the cause."""

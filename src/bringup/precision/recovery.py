@@ -336,7 +336,9 @@ def _worse_side(
 
     def compared_on(runner: BackendRunner) -> Comparison:
         side = Side(graph, runner)
-        return versions.with_own_state(compare_all(expected, side, samples, later, versions.policy), side)
+        by_step = compare_all(expected, side, samples, later, versions.policy)
+        whole = by_step if by_step.fails else versions.with_own_state(by_step, side)
+        return by_step if whole.verdict == "pass" else whole  # Only its samples were held out.
 
     plain = compared_on(versions.reference)
     if plain.fails or versions.backend is None:
