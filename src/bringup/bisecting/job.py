@@ -11,12 +11,7 @@ from bringup.frame import parsing
 from bringup.frame.declaration import Command, job
 from bringup.frame.frame import Frame
 from bringup.frame.option import NOT_NEGATIVE, argument, listed, option
-from bringup.frame.options import (
-    INPUTS,
-    TOLERANCE,
-    WORKER_LIMITS,
-    backend_option,
-)
+from bringup.frame.options import INPUTS, TOLERANCE, WORKER_LIMITS, backend_option
 from bringup.output import expanded
 
 

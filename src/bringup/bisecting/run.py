@@ -23,14 +23,8 @@ from bringup.errors import BackendError, UsageError
 from bringup.formats.sources import ModelSource
 from bringup.frame.context import JobContext
 from bringup.frame.frame import Frame
-from bringup.frame.options import (
-    INPUTS,
-)
-from bringup.frame.wiring import (
-    open_backend,
-    reference_for,
-    require_onnx,
-)
+from bringup.frame.options import INPUTS
+from bringup.frame.wiring import open_backend, reference_for, require_onnx
 from bringup.results.verdict import Coverage, Verdict
 from bringup.values.arrays import flatten
 

@@ -13,15 +13,8 @@ from bringup.formats.sources import ModelSource
 from bringup.frame.declaration import Command, job
 from bringup.frame.frame import Frame
 from bringup.frame.option import argument, option
-from bringup.frame.options import (
-    SIZES,
-    WORKER_LIMITS,
-    backend_option,
-)
-from bringup.frame.wiring import (
-    open_backend,
-    require_dialect,
-)
+from bringup.frame.options import SIZES, WORKER_LIMITS, backend_option
+from bringup.frame.wiring import open_backend, require_dialect
 from bringup.output import expanded
 
 

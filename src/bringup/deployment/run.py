@@ -12,12 +12,7 @@ from bringup.formats.sources import ModelSource
 from bringup.frame.declaration import Command, job
 from bringup.frame.frame import Frame
 from bringup.frame.option import argument, option
-from bringup.frame.options import (
-    INPUTS,
-    STEPS,
-    WORKER_LIMITS,
-    backend_option,
-)
+from bringup.frame.options import INPUTS, STEPS, WORKER_LIMITS, backend_option
 
 
 @job(

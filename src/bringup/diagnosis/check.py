@@ -13,14 +13,8 @@ from bringup.formats.sources import ModelSource
 from bringup.frame.declaration import Command, job
 from bringup.frame.frame import Frame
 from bringup.frame.option import argument, option
-from bringup.frame.options import (
-    JUDGING,
-    backend_option,
-)
-from bringup.frame.wiring import (
-    artifact_backend,
-    reference_for,
-)
+from bringup.frame.options import JUDGING, backend_option
+from bringup.frame.wiring import artifact_backend, reference_for
 from bringup.output import expanded
 from bringup.workers import calls
 from bringup.workers.threads import in_background

@@ -12,11 +12,7 @@ from bringup.formats.sources import ModelSource
 from bringup.frame.declaration import Command, job
 from bringup.frame.frame import Frame
 from bringup.frame.option import argument
-from bringup.frame.options import (
-    JUDGING,
-    backend_option,
-    folder_option,
-)
+from bringup.frame.options import JUDGING, backend_option, folder_option
 from bringup.report.html import load_page
 from bringup.workers.threads import in_background
 

@@ -13,9 +13,7 @@ from bringup.formats.sources import ModelSource
 from bringup.frame.declaration import Command, job
 from bringup.frame.frame import Frame
 from bringup.frame.option import argument, option
-from bringup.frame.options import (
-    SIZES,
-)
+from bringup.frame.options import SIZES
 from bringup.text import shorten
 
 if TYPE_CHECKING:

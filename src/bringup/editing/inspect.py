@@ -10,9 +10,7 @@ from bringup.formats.sources import ModelSource
 from bringup.frame.declaration import Command, job
 from bringup.frame.frame import Frame
 from bringup.frame.option import NOT_NEGATIVE, argument, listed, option
-from bringup.frame.options import (
-    SIZES,
-)
+from bringup.frame.options import SIZES
 from bringup.results.models import Inspection
 
 

@@ -12,13 +12,7 @@ from bringup.formats.sources import ModelSource
 from bringup.frame.declaration import Command, job
 from bringup.frame.frame import Frame
 from bringup.frame.option import Range, argument, listed, option
-from bringup.frame.options import (
-    APPROXIMATE,
-    CHECK,
-    INPUTS,
-    SIZES,
-    TOLERANCE,
-)
+from bringup.frame.options import APPROXIMATE, CHECK, INPUTS, SIZES, TOLERANCE
 
 if TYPE_CHECKING:
     from bringup.rules.library import RuleSpec

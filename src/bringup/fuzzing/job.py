@@ -11,18 +11,9 @@ from bringup.formats.sources import ModelSource
 from bringup.frame.declaration import Command, job
 from bringup.frame.frame import Frame
 from bringup.frame.option import Range, listed, option
-from bringup.frame.options import (
-    BASELINE,
-    SCHEDULER,
-    TOLERANCE,
-    WORKER_LIMITS,
-    backend_option,
-    folder_option,
-)
+from bringup.frame.options import BASELINE, SCHEDULER, TOLERANCE, WORKER_LIMITS, backend_option, folder_option
 from bringup.frame.startup import import_onnx_ir
-from bringup.frame.wiring import (
-    open_backend,
-)
+from bringup.frame.wiring import open_backend
 from bringup.fuzzing.result import Fuzzing
 
 

@@ -12,13 +12,7 @@ from typing import Any
 from bringup.diagnosis.handler import IsKnown
 from bringup.diagnosis.result import Fault
 from bringup.errors import OutOfTimeError
-from bringup.fuzzing.cases import (
-    CaseRunner,
-    Confidence,
-    FuzzCase,
-    Generator,
-    output_prefix,
-)
+from bringup.fuzzing.cases import CaseRunner, Confidence, FuzzCase, Generator, output_prefix
 from bringup.fuzzing.draws import NotValidError
 from bringup.fuzzing.state import FuzzFinding, FuzzState, Pending
 from bringup.search.failure import Failure

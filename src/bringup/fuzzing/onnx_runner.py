@@ -18,11 +18,7 @@ from bringup.comparison.runner import BackendRunner, RunOptions
 from bringup.diagnosis.opinions import second_opinions
 from bringup.diagnosis.unspecified import left_open
 from bringup.formats.onnx.dialect import ONNX
-from bringup.fuzzing.cases import (
-    Confidence,
-    FuzzCase,
-    output_prefix,
-)
+from bringup.fuzzing.cases import Confidence, FuzzCase, output_prefix
 from bringup.fuzzing.graph_builder import RandomGraphBuilder
 from bringup.graph.shapes import dims_of, fits
 from bringup.search.failure import Failure

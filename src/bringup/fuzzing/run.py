@@ -17,10 +17,7 @@ from bringup.backends.versions import installed_version
 from bringup.errors import BackendError, UndecidedError, UsageError
 from bringup.formats.sources import ModelSource
 from bringup.frame.frame import Frame
-from bringup.frame.wiring import (
-    reference_of,
-    require_dialect,
-)
+from bringup.frame.wiring import reference_of, require_dialect
 from bringup.fuzzing.cases import Generator
 from bringup.fuzzing.loop import FuzzTask
 from bringup.fuzzing.result import Fuzzing

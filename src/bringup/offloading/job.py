@@ -13,14 +13,7 @@ from bringup.formats.sources import ModelSource
 from bringup.frame.declaration import Command, job
 from bringup.frame.frame import Frame
 from bringup.frame.option import Range, argument, listed, option
-from bringup.frame.options import (
-    APPROXIMATE,
-    CHECK,
-    INPUTS,
-    TOLERANCE,
-    WORKER_LIMITS,
-    backend_option,
-)
+from bringup.frame.options import APPROXIMATE, CHECK, INPUTS, TOLERANCE, WORKER_LIMITS, backend_option
 from bringup.offloading.result import Mode, Offload
 from bringup.output import expanded
 

@@ -11,15 +11,8 @@ from bringup.formats.sources import ModelSource
 from bringup.frame.declaration import Command, job
 from bringup.frame.frame import Frame
 from bringup.frame.option import argument
-from bringup.frame.options import (
-    JUDGING,
-    backend_option,
-    folder_option,
-)
-from bringup.frame.wiring import (
-    open_backend,
-    require_onnx,
-)
+from bringup.frame.options import JUDGING, backend_option, folder_option
+from bringup.frame.wiring import open_backend, require_onnx
 from bringup.precision.result import ModelComparison
 
 _RANKING_SHARE = 0.8  # Of a budget. The rest is for explaining the layers that were measured.

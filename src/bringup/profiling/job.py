@@ -10,11 +10,7 @@ from bringup.formats.sources import ModelSource
 from bringup.frame.declaration import Command, job
 from bringup.frame.frame import Frame
 from bringup.frame.option import argument
-from bringup.frame.options import (
-    ONE_COMPARISON,
-    backend_option,
-    folder_option,
-)
+from bringup.frame.options import ONE_COMPARISON, backend_option, folder_option
 from bringup.profiling.result import Profile
 from bringup.results.verdict import Verdict
 

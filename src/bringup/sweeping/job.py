@@ -12,15 +12,7 @@ from bringup.frame import parsing
 from bringup.frame.declaration import Command, job
 from bringup.frame.frame import Frame
 from bringup.frame.option import POSITIVE, Range, argument, listed, option
-from bringup.frame.options import (
-    BASELINE,
-    INPUTS,
-    JUDGING,
-    SCHEDULER,
-    STEPS,
-    backend_option,
-    folder_option,
-)
+from bringup.frame.options import BASELINE, INPUTS, JUDGING, SCHEDULER, STEPS, backend_option, folder_option
 from bringup.frame.startup import import_onnx_ir
 from bringup.output import expanded
 from bringup.sweeping.result import Cell, Sweep

@@ -12,9 +12,7 @@ from pathlib import Path
 from bringup.backends.base import Backend
 from bringup.backends.registry import BackendSpec
 from bringup.frame.frame import Frame
-from bringup.frame.wiring import (
-    open_backend,
-)
+from bringup.frame.wiring import open_backend
 from bringup.output import expanded
 from bringup.results.timing import Timing
 from bringup.sweeping import executors, plan

@@ -12,12 +12,8 @@ from bringup.errors import UsageError
 from bringup.frame.declaration import Command, job
 from bringup.frame.frame import Frame
 from bringup.frame.option import argument
-from bringup.frame.options import (
-    backend_option,
-)
-from bringup.frame.wiring import (
-    open_backend,
-)
+from bringup.frame.options import backend_option
+from bringup.frame.wiring import open_backend
 from bringup.output import atomic_write, expanded
 from bringup.upgrading.result import Upgrade, UpgradedScript
 

@@ -12,15 +12,8 @@ from bringup.formats.sources import ModelSource
 from bringup.frame.declaration import Command, job
 from bringup.frame.frame import Frame
 from bringup.frame.option import argument, listed, option
-from bringup.frame.options import (
-    JUDGING,
-    backend_option,
-    folder_option,
-)
-from bringup.frame.wiring import (
-    open_backend,
-    require_onnx,
-)
+from bringup.frame.options import JUDGING, backend_option, folder_option
+from bringup.frame.wiring import open_backend, require_onnx
 from bringup.workarounds.result import Repair
 from bringup.workarounds.stored import MODEL, repaired_folder
 

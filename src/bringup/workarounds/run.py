@@ -16,9 +16,7 @@ from bringup.deployment.wiring import as_simulator
 from bringup.errors import UsageError
 from bringup.frame.context import JobContext
 from bringup.frame.frame import Frame
-from bringup.frame.wiring import (
-    open_backend,
-)
+from bringup.frame.wiring import open_backend
 from bringup.output_folder import OutputFolder
 from bringup.results.rewrites import Change
 from bringup.results.verdict import Verdict
