@@ -10,6 +10,7 @@ import pytest
 
 import bringup
 from tests.support import planted
+from tests.support.command import BRINGUP
 from tests.support.command import bringup as command
 from tests.support.models import chain, saved
 
@@ -106,7 +107,7 @@ def cluster(tmp_path):
     try:
         with distributed.Client(address, timeout=60, set_as_default=False) as client:
             client.wait_for_workers(2, timeout=60)
-        yield address, processes[1]
+        yield address, *processes[:2]
     finally:
         for process in processes:
             process.kill()
@@ -115,7 +116,7 @@ def cluster(tmp_path):
 
 @pytest.mark.toolchain
 def test_dask_gives_the_local_results_with_a_worker_killed(zoo, tmp_path, cluster, monkeypatch):
-    address, victim = cluster
+    address, _, victim = cluster
     saved(chain("Abs", "Tanh"), zoo, "d.onnx")
     monkeypatch.chdir(tmp_path)  # The workers are in another folder, where these paths mean nothing.
 
@@ -128,3 +129,14 @@ def test_dask_gives_the_local_results_with_a_worker_killed(zoo, tmp_path, cluste
     assert victim.wait(5) == -9
     assert outline(remote) == outline(bringup.sweep(["zoo"], [WRONG], "local", jobs=2))
     assert (tmp_path / "remote" / remote.faults[0].reproducer / "model.onnx").is_file()
+
+
+@pytest.mark.toolchain
+def test_a_lost_scheduler_is_one_message(zoo, tmp_path, cluster):
+    address, scheduler, _ = cluster
+    command = [BRINGUP, "sweep", zoo, "-o", tmp_path / "out", "--scheduler", address]
+    (tmp_path / "stalls.py").write_text(
+        f"import os, time\ndef run(path):\n    os.kill({scheduler.pid}, 9)\n    time.sleep(5)\n"
+    )
+    done = subprocess.run([*command, "-b", f"{tmp_path}/stalls.py:run"], capture_output=True, text=True)
+    assert (done.returncode, "is gone" in done.stderr, "Traceback" in done.stderr) == (2, True, False)

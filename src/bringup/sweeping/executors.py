@@ -1,6 +1,8 @@
 """Where a sweep's tasks run: in local processes, or on the workers of a Dask scheduler."""
 
+import asyncio
 import importlib.util
+import logging
 import secrets
 import time
 from collections.abc import Generator, Sequence
@@ -38,6 +40,7 @@ def run_on_dask(tasks: Sequence[Task], address: str, deadline: float | None) -> 
 
     from bringup.sweeping.shipping import packed
 
+    logging.getLogger("distributed.client").addFilter(_is_no_cancellation)
     try:
         client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
@@ -78,6 +81,11 @@ def run_on_dask(tasks: Sequence[Task], address: str, deadline: float | None) -> 
                     )
                 yield task, done
             time.sleep(0.1)
+
+
+def _is_no_cancellation(record: logging.LogRecord) -> bool:
+    """Closing a client that is looking for a lost scheduler makes it log a traceback, over our message."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
 def _threads(client: Any, address: str) -> int:
