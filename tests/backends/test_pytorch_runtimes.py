@@ -126,7 +126,7 @@ def test_a_call_with_no_other_form_runs_eagerly_and_the_result_is_called_as_the_
         bringup.run(result.result)
     assert json.loads((result.result / "repaired.json").read_text())["format"] == 1
     (result.result / "use.py").write_text("mine")
-    with pytest.raises(bringup.UsageError, match="would be replaced"):
+    with pytest.raises(bringup.UsageError, match="would be lost"):
         bringup.repair(torch_models.tanh_in_the_middle(), backend, tmp_path / "out")
 
 

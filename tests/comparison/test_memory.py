@@ -63,10 +63,13 @@ def test_kept_results_hold_no_descriptors_and_an_unread_input_may_be_left_out():
         assert len(os.listdir("/dev/fd")) == before and results[0]["y"][0] == -1
 
 
-@pytest.mark.toolchain
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux limits a worker's memory")
 def test_the_stacks_of_many_threads_are_no_hang():
-    assert library.check(chain("Relu"), "ort:threads=128", memory_limit=0.6).verdict == "pass"
+    for mebibytes in range(610, 618):  # What is left after the last stack depends on the limit.
+        assert (
+            library.check(chain("Relu"), "ort:threads=128", memory_limit=mebibytes / 1024).verdict == "pass"
+        )
     with pytest.raises(library.BackendError, match="--memory-limit is under"):
         library.check(chain("Relu"), memory_limit=0.005)
 

@@ -136,7 +136,7 @@ def test_a_lost_scheduler_is_one_message(zoo, tmp_path, cluster):
     address, scheduler, _ = cluster
     command = [BRINGUP, "sweep", zoo, "-o", tmp_path / "out", "--scheduler", address]
     (tmp_path / "stalls.py").write_text(
-        f"import os, time\ndef run(path):\n    os.kill({scheduler.pid}, 9)\n    time.sleep(5)\n"
+        f"import os, time\ndef run(path, feeds):\n    os.kill({scheduler.pid}, 9)\n    time.sleep(5)\n"
     )
     done = subprocess.run([*command, "-b", f"{tmp_path}/stalls.py:run"], capture_output=True, text=True)
     assert (done.returncode, "is gone" in done.stderr, "Traceback" in done.stderr) == (2, True, False)

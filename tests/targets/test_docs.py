@@ -20,5 +20,5 @@ def test_target_example(tmp_path):
 
 def test_every_rule_and_operator_is_listed():
     assert [name for name in all_rules() if f"`{name}`" not in page("rewrite")] == []
-    listed = page("relay")
+    listed = page("formats")
     assert [op for op in OPERATORS if f"`{op}`" not in listed and f"`{op[:-2]}1d`" not in listed] == []

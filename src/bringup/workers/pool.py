@@ -114,7 +114,8 @@ class Pool:
             return self.call(request, timeout, fresh=True, by_cpu=by_cpu, adjustable=adjustable)
         except (EOFError, ConnectionError):
             failure = _death(self._end(worker), _tail(worker.log))
-            if worker.used:  # An earlier model may have damaged it, so only a death in a new one counts.
+            # An earlier model may have damaged it, so only a death in a new one counts.
+            if worker.used or (failure.site == OUT_OF_MEMORY and self._moved_limit()):
                 return self.call(request, timeout, fresh=True, by_cpu=by_cpu, adjustable=adjustable)
             return Reply(failure=failure, seconds=clock.seconds)
         except (OutOfTimeError, SetupError):
@@ -195,6 +196,16 @@ class Pool:
             self._stacks = 2 * stacks
             raise _NoRoomForThreadsError
 
+    def _moved_limit(self) -> bool:
+        """If a stack happens to take the very last pages, the process dies before we can count its threads.
+
+        Half a stack further on, it is the next stack that does not fit. This moves the limit there, once.
+        """
+        if self._stacks % system.stack_size():
+            return False
+        self._stacks += system.stack_size() // 2
+        return True
+
     def _started(self, connection: Connection, log: Path, pid: int | None) -> None:
         try:
             problem = (
@@ -256,7 +267,7 @@ def _tail(log: Path) -> str:
 
 
 def _death(status: int, log: str) -> RunFailure:
-    if status == _KILLED or re.search(r"bad_alloc|MemoryError|out of memory", log):
+    if status == _KILLED or re.search(r"bad_alloc|MemoryError|out of memory|cannot allocate memory", log):
         return RunFailure("crash", "Killed, or out of memory (see --memory-limit)", OUT_OF_MEMORY, detail=log)
     how = f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
     return RunFailure("crash", f"The process {how}", detail=log)
