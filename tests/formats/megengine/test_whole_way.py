@@ -11,7 +11,10 @@ from tests.support.command import bringup
 
 NETWORKS = Path(os.environ.get("BRINGUP_MGE_NETWORKS", ""))
 NAMES = [path.stem for path in sorted(NETWORKS.glob("*.mge")) if not path.stem.startswith("refused")]
-pytestmark = pytest.mark.skipif("BRINGUP_MGE_NETWORKS" not in os.environ, reason="run scripts/test-megengine")
+pytestmark = [
+    pytest.mark.toolchain,
+    pytest.mark.skipif("BRINGUP_MGE_NETWORKS" not in os.environ, reason="run scripts/test-megengine"),
+]
 
 WRONG_POOLING = """
 import onnx, onnxruntime
