@@ -13,8 +13,8 @@ from bringup.results.differences import show
 from bringup.results.samples import NotCompared
 from bringup.search.failure import is_fault
 from bringup.text import printable, quote
+from bringup.values.case import InputSet
 from bringup.values.compare import Tolerance, agree
-from bringup.values.fit import InputSet
 
 _UNMATCHED = "The converted model has no output of this name, so the conversion was not checked for it."
 

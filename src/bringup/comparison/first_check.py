@@ -19,7 +19,7 @@ from bringup.errors import InputError, ModelError
 from bringup.formats.opened import Original
 from bringup.results.samples import NotCompared, Overflow
 from bringup.search.failure import is_fault
-from bringup.values.fit import InputSet
+from bringup.values.case import InputSet
 
 _WRITES_UNSEEN = (
     "The program writes to this, which is seen only on a backend that runs it on the caller's tensors."

@@ -14,7 +14,7 @@ from bringup.graph.operators import Trait, has_trait, settings_of
 from bringup.graph.walk import name_of, real_inputs
 from bringup.text import quote
 from bringup.values.arrays import Feeds, Value
-from bringup.values.fit import InputSet
+from bringup.values.case import InputSet
 
 _MOST_HALVINGS = 8  # Generated integers that take part in arithmetic have no more bits.
 

@@ -21,15 +21,13 @@ from bringup.comparison.reference_errors import failing_node
 from bringup.comparison.runner import BackendRunner, open_reference
 from bringup.errors import InputError, ModelError
 from bringup.graph.costs import multiply_adds
-from bringup.graph.interface import sizes_given
 from bringup.graph.operators import MAX_SETTING_SIZE
-from bringup.graph.shapes import describe, dims_of, infer, is_static
+from bringup.graph.shapes import describe, dims_of, infer, is_static, sizes_given
 from bringup.graph.walk import name_of, real_inputs
 from bringup.text import listing, quote, shorten
 from bringup.values.arrays import Feeds, Value, flatten, is_float, size_in_bytes
-from bringup.values.case import Case, named
+from bringup.values.case import Case, InputSet, named
 from bringup.values.compare import EXACTLY, agree
-from bringup.values.fit import InputSet
 from bringup.values.generate import InputGenerator
 from bringup.values.sizes import Shapes, long_shapes, other_shapes
 from bringup.values.special import special_inputs

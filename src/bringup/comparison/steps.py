@@ -14,8 +14,7 @@ from bringup.search.failure import Failure, is_fault
 from bringup.search.minimise import shortest_prefix
 from bringup.values.arrays import flatten, largest_finite
 from bringup.values.carry import Carry
-from bringup.values.case import Case
-from bringup.values.fit import InputSet
+from bringup.values.case import Case, InputSet
 
 _BATCH = 4  # Steps that are tried alone at a time.
 

@@ -17,12 +17,14 @@ from bringup.frame.frame import Frame
 from bringup.frame.options import Settings
 from bringup.text import listing, quote
 from bringup.values.arrays import flatten
+from bringup.values.case import InputSet
 from bringup.values.decoders import carry_of, first_step, implied_inputs
-from bringup.values.fit import InputSet, fit
+from bringup.values.fit import fit
 from bringup.values.generate import InputGenerator
-from bringup.values.given import SIZES_UNUSED, Inputs, iter_inputs
+from bringup.values.given import Inputs, iter_inputs
 from bringup.values.npz import write_npz
 from bringup.values.read import RawInputs
+from bringup.values.sizes import SIZES_UNUSED
 
 _FROM_ARTIFACT = "The inputs were generated from their types and shapes alone."
 

@@ -1,11 +1,13 @@
 """Turning what a caller gives as MODEL into a graph. A format is one function here, and its suffix."""
 
+from __future__ import annotations
+
 import importlib.util
 import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
@@ -17,8 +19,9 @@ from bringup.graph.external import data_files
 from bringup.graph.load import load, load_despite_malformed_nodes, notes_of, revalidate
 from bringup.graph.sniff import is_megengine
 from bringup.output import expanded
-from bringup.values.given import OneInput, input_files
-from bringup.values.read import read_samples
+
+if TYPE_CHECKING:
+    from bringup.values.given import OneInput
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,8 @@ def _starts_as_megengine(path: Path) -> bool:
 
 def _open_relay(request: OpenRequest) -> Opened:
     from bringup.formats.relay import load_relay
+    from bringup.values.given import input_files
+    from bringup.values.read import read_samples
 
     path = request.path
     params = request.params

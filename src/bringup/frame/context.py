@@ -32,12 +32,12 @@ from bringup.graph.walk import name_of
 from bringup.results.samples import NotCompared
 from bringup.text import listing, quote, suggest
 from bringup.values.arrays import size_in_bytes
+from bringup.values.case import InputSet
 from bringup.values.compare import Tolerance
 from bringup.values.decoders import carry_of, first_step, implied_inputs, with_room_for
-from bringup.values.fit import InputSet
-from bringup.values.given import SIZES_UNUSED, input_files, iter_inputs
 from bringup.values.metrics import open_metric
 from bringup.values.repeatable import RepeatableSamples
+from bringup.values.sizes import SIZES_UNUSED
 from bringup.workers.pool import Pool
 from bringup.workers.staging import ModelFiles
 from bringup.workers.system import room_for_jobs
@@ -101,7 +101,7 @@ class JobContext:
             self.backend.given_name or self.backend.label,
             trusted.given_name or trusted.label,
         )
-        self.files = [*opened.files, *input_files(settings.inputs)]
+        self.files = list(opened.files)
         self.notes = list(opened.notes)
         self.not_compared = [NotCompared("step 0", _PROMPT_SKIPPED)] if opened.first_step else []
 
@@ -190,6 +190,10 @@ class JobContext:
 
     def _inputs(self) -> Iterator[InputSet]:
         settings = self._settings
+        if settings.inputs is None:
+            return
+        from bringup.values.given import iter_inputs
+
         model = self._opened.model
         carry = self._carry
         implied = implied_inputs(carry) if carry else ()

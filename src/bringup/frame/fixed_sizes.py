@@ -9,7 +9,6 @@ import onnx_ir as ir
 from bringup.backends.base import Backend
 from bringup.errors import UsageError
 from bringup.formats.opened import Opened
-from bringup.graph.interface import fix_dims
 from bringup.graph.shapes import Dims, describe, dims_of, is_static
 from bringup.graph.walk import name_of, real_inputs
 from bringup.text import listing, printable, quote, shorten
@@ -34,6 +33,8 @@ def with_fixed_sizes(
             raise UsageError(
                 f"{backend.name} takes only fixed sizes, and the samples differ in shape. Pad them to one."
             )
+    from bringup.graph.interface import fix_dims
+
     fixed = replace(opened, model=fix_dims(opened.model, dims, shapes))
     require_fixed_sizes(fixed.model, backend)
     inputs = (value for value in real_inputs(fixed.model.graph) if value.name in dynamic)

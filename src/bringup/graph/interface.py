@@ -1,7 +1,6 @@
 """Changing what a model takes and gives: its inputs, its outputs and their dimensions."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from numbers import Integral
 
 import onnx_ir as ir
 
@@ -12,9 +11,9 @@ from bringup.graph.lookup import Index, ValueRef
 from bringup.graph.pieces import piece
 from bringup.graph.refine import describe_values, set_description
 from bringup.graph.replace import ValueKey
-from bringup.graph.shapes import contradiction, describe, dims_of, fits, set_dims
+from bringup.graph.shapes import contradiction, dims_of, set_dims, sizes_given
 from bringup.graph.walk import defined, name_of, reads, real_inputs, writes
-from bringup.text import listing, quote, suggest
+from bringup.text import listing, quote
 
 
 def add_inputs(model: ir.Model, values: ValueRef | Iterable[ValueRef]) -> ir.Model:
@@ -95,33 +94,6 @@ def fix_dims(
             if value.shape is not None or value.is_graph_output():
                 set_description(value, known.get(name_of(value)))
     return made
-
-
-def sizes_given(
-    model: ir.Model, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
-) -> dict[str, int]:
-    """Check `--dim` and `--shape` against the model's inputs, and return the size that each symbol gets."""
-    for size in (*dims.values(), *(size for shape in shapes.values() for size in shape)):
-        if not isinstance(size, Integral) or not 0 <= int(size) < 2**63:
-            raise InputError(f"A size must be a whole number, zero or more, not {size!r}.")
-    declared = {name_of(value): dims_of(value) for value in real_inputs(model.graph)}
-    symbols = list(dict.fromkeys(d for shape in declared.values() for d in shape or () if isinstance(d, str)))
-    for given, known, noun in ((dims, symbols, "named dimension"), (shapes, list(declared), "input")):
-        if unknown := [name for name in given if name not in known]:
-            raise InputError(
-                f"The model has no {noun} {quote(unknown[0])}.{suggest(unknown[0], known)} "
-                f"It has {listing(map(quote, known)) or 'none with a name; use --shape INPUT=1,16'}."
-            )
-    sizes = {name: int(size) for name, size in dims.items()}
-    for name, shape in shapes.items():
-        if not fits(declared[name], shape):
-            raise InputError(f"The input {quote(name)} takes {describe(declared[name])}, not {list(shape)}.")
-        for dim, size in zip(declared[name] or (), shape, strict=False):
-            if isinstance(dim, str) and sizes.setdefault(dim, int(size)) != size:
-                raise InputError(
-                    f"The dimension {quote(dim)} is given as {sizes[dim]} and as {size}. Give one."
-                )
-    return sizes
 
 
 def _is_new_input(value: ir.Value) -> bool:

@@ -5,17 +5,19 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from numbers import Integral
 
 import onnx
 import onnx_ir as ir
 
+from bringup.errors import InputError
 from bringup.graph.collector import collector_paused
 from bringup.graph.copy import copy_model
 from bringup.graph.corrected_inference import STAND_IN, has_suspects, infer_corrected
 from bringup.graph.external import placeholder
 from bringup.graph.protos import all_bodies, is_foreign, to_proto
-from bringup.graph.walk import name_of
-from bringup.text import printable, shorten
+from bringup.graph.walk import name_of, real_inputs
+from bringup.text import listing, printable, quote, shorten, suggest
 
 Dim = int | str | None  # A size, a symbol, or unknown.
 Dims = tuple[Dim, ...]
@@ -158,3 +160,30 @@ def is_well_typed(model: ir.Model) -> bool:
     except Exception:
         return False
     return True
+
+
+def sizes_given(
+    model: ir.Model, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
+) -> dict[str, int]:
+    """Check `--dim` and `--shape` against the model's inputs, and return the size that each symbol gets."""
+    for size in (*dims.values(), *(size for shape in shapes.values() for size in shape)):
+        if not isinstance(size, Integral) or not 0 <= int(size) < 2**63:
+            raise InputError(f"A size must be a whole number, zero or more, not {size!r}.")
+    declared = {name_of(value): dims_of(value) for value in real_inputs(model.graph)}
+    symbols = list(dict.fromkeys(d for shape in declared.values() for d in shape or () if isinstance(d, str)))
+    for given, known, noun in ((dims, symbols, "named dimension"), (shapes, list(declared), "input")):
+        if unknown := [name for name in given if name not in known]:
+            raise InputError(
+                f"The model has no {noun} {quote(unknown[0])}.{suggest(unknown[0], known)} "
+                f"It has {listing(map(quote, known)) or 'none with a name; use --shape INPUT=1,16'}."
+            )
+    sizes = {name: int(size) for name, size in dims.items()}
+    for name, shape in shapes.items():
+        if not fits(declared[name], shape):
+            raise InputError(f"The input {quote(name)} takes {describe(declared[name])}, not {list(shape)}.")
+        for dim, size in zip(declared[name] or (), shape, strict=False):
+            if isinstance(dim, str) and sizes.setdefault(dim, int(size)) != size:
+                raise InputError(
+                    f"The dimension {quote(dim)} is given as {sizes[dim]} and as {size}. Give one."
+                )
+    return sizes

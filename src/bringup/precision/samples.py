@@ -13,7 +13,7 @@ from bringup.errors import InputError
 from bringup.graph.shapes import dims_of
 from bringup.graph.walk import real_inputs
 from bringup.values.arrays import flatten, is_float, size_in_bytes, widen
-from bringup.values.fit import InputSet
+from bringup.values.case import InputSet
 
 _RANKING_ROWS, _RANKING_BYTES = 16, 2 << 20  # Of inputs. Each layer costs a run on all of them.
 _RANKING_SAMPLES, _RANGE_SAMPLES = 4, 8

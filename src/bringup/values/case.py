@@ -78,3 +78,13 @@ def facts_of(value: Value) -> ValueFacts | None:
     return ValueFacts(
         ir.DataType.from_numpy(value.dtype), value.shape, whole, largest > np.finfo(value.dtype).max / 2
     )
+
+
+@dataclass(frozen=True)
+class InputSet:
+    """One value for each of a model's inputs, in the model's order."""
+
+    label: str
+    feeds: dict[str, Value]
+    notes: tuple[str, ...] = ()
+    small_positive: bool = False  # Generated, of small positive values only.

@@ -4,7 +4,6 @@ import difflib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
@@ -15,21 +14,12 @@ from bringup.graph.shapes import Dims, describe, describe_type, dims_of, fits
 from bringup.graph.walk import name_of, real_inputs
 from bringup.text import count, listing, quote, suggest
 from bringup.values.arrays import Array, Value, is_float, is_text, widen
+from bringup.values.case import InputSet
 from bringup.values.npz import Unreadable, readable
 from bringup.values.raw import RawFile, read_raw
 from bringup.values.read import RawInputs
 from bringup.values.side_files import is_side_name
 from bringup.values.stacked import stack_of, unstacked
-
-
-@dataclass(frozen=True)
-class InputSet:
-    """One value for each of a model's inputs, in the model's order."""
-
-    label: str
-    feeds: dict[str, Value]
-    notes: tuple[str, ...] = ()
-    small_positive: bool = False  # Generated, of small positive values only.
 
 
 def fit(

@@ -16,7 +16,7 @@ from bringup.graph.shapes import Inferred, infer
 from bringup.graph.walk import constant_of, name_of, real_inputs
 from bringup.text import printable, quote, tensor_type
 from bringup.values.arrays import Array, Value, is_float, is_text
-from bringup.values.fit import InputSet
+from bringup.values.case import InputSet
 from bringup.values.settings import setting_for
 from bringup.values.sizes import Shapes, candidate_shapes
 

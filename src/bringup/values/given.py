@@ -12,12 +12,12 @@ from typing import Any, TypeAlias
 import onnx_ir as ir
 
 from bringup.errors import InputError
-from bringup.graph.interface import sizes_given
-from bringup.graph.shapes import Dims, dims_of
+from bringup.graph.shapes import Dims, dims_of, sizes_given
 from bringup.graph.walk import name_of, real_inputs
 from bringup.output import expanded
 from bringup.text import shorten_start
-from bringup.values.fit import InputSet, fit_each
+from bringup.values.case import InputSet
+from bringup.values.fit import fit_each
 from bringup.values.folders import data_in, read_folder
 from bringup.values.function import call_for_samples, file_and_function, load_function
 from bringup.values.input_list import is_input_list, lines_of, read_input_list
@@ -29,9 +29,6 @@ OneInput: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 SampleFunction: TypeAlias = Callable[[], Iterable[Any]]
 Inputs: TypeAlias = OneInput | SampleFunction | Sequence[OneInput | SampleFunction]
 
-SIZES_UNUSED = (
-    "--dim and --shape size generated inputs and raw files only; other given ones keep their shapes."
-)
 _LABEL_WIDTH = 60
 
 

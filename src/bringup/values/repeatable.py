@@ -8,7 +8,7 @@ import numpy as np
 from bringup.errors import InputError
 from bringup.text import count
 from bringup.values.arrays import flatten
-from bringup.values.fit import InputSet
+from bringup.values.case import InputSet
 
 _WAY_OUT = (
     "The samples are read several times, so some would be missed. A function must start again at each call: "

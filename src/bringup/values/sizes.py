@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
-from bringup.graph.interface import sizes_given
 from bringup.graph.operators import Trait, has_trait
-from bringup.graph.shapes import Dim, Dims, Inferred, dims_of, infer
+from bringup.graph.shapes import Dim, Dims, Inferred, dims_of, infer, sizes_given
 from bringup.graph.walk import name_of, real_inputs
 
 Shapes = dict[str, tuple[int, ...]]
@@ -183,3 +182,8 @@ def _sum(symbol: str, sizes: Mapping[str, int]) -> int | None:
     terms = [term.strip() for term in symbol.split("+")]
     numbers = [int(term) if re.fullmatch(r"\d{1,6}", term) else sizes.get(term) for term in terms]
     return None if len(terms) < 2 or None in numbers else sum(filter(None, numbers))
+
+
+SIZES_UNUSED = (
+    "--dim and --shape size generated inputs and raw files only; other given ones keep their shapes."
+)

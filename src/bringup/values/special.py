@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import numpy as np
 
 from bringup.values.arrays import Array, Feeds, is_float, limits_of
-from bringup.values.fit import InputSet
+from bringup.values.case import InputSet
 
 _SMALL = 64  # Elements. A smaller input meets too few pairs of values in one sample, so it gets several.
 _DRAWS_IF_SMALL = 3
