@@ -1,6 +1,6 @@
 """No ruined run exits with 0, and each sound twin does: for every ruin, job and option that judges.
 
-A whole run takes twenty minutes on two cores, and BRINGUP_WHOLE_MATRIX=1 makes it. Otherwise each job by itself
+A whole run takes twenty minutes, and BRINGUP_WHOLE_MATRIX=1 makes it. Otherwise each job by itself
 meets every ruin, and so does each option of `check` and `compare`, whose judging the other jobs share. With
 an option, those meet the ruins that only it can show and a few more. The seed chooses which, and between a
 new folder and a used one. BRINGUP_MATRIX_SEED sets another.
